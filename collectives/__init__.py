@@ -1,0 +1,1 @@
+"""One interface for collective communication, with pluggable backends."""

@@ -1,0 +1,1 @@
+"""Emulated ranks in one process, behind an HCCL-like face."""
