@@ -1,0 +1,15 @@
+"""Arrays cut over ranks, and changes of layout that move the least possible data."""
+
+from collectives.sharding.errors import LayoutError
+from collectives.sharding.layout import Layout
+from collectives.sharding.mesh import Mesh
+from collectives.sharding.placements import Partial, Replicate, Shard
+
+__all__ = [
+    "Layout",
+    "LayoutError",
+    "Mesh",
+    "Partial",
+    "Replicate",
+    "Shard",
+]

@@ -1,0 +1,3 @@
+"""Checks for your own sharded code."""
+
+__all__: list[str] = []
