@@ -4,12 +4,15 @@ from collectives.sharding.errors import LayoutError
 from collectives.sharding.layout import Layout
 from collectives.sharding.mesh import Mesh
 from collectives.sharding.placements import Partial, Replicate, Shard
+from collectives.sharding.plan import Plan, plan_redistribution
 
 __all__ = [
     "Layout",
     "LayoutError",
     "Mesh",
     "Partial",
+    "Plan",
     "Replicate",
     "Shard",
+    "plan_redistribution",
 ]

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
 from collectives.sharding.boxes import Box
 from collectives.sharding.errors import LayoutError, as_integer, as_integers, as_shape, as_tuple
 from collectives.sharding.mesh import Axes, Axis, Mesh, as_axes
 from collectives.sharding.placements import Partial, Shard, as_placement
+from collectives.sharding.tiling import Tiling
 
 # Elements are counted in int64.
 _MOST_ELEMENTS = 2**62
@@ -65,7 +65,9 @@ class Layout:
         """MindSpore's spelling: for each dim an axis counted from the right, several, or -1."""
         mesh = Mesh(device_matrix)
         dims = _numbered_axes(mesh, tensor_map, "tensor_map")
-        return cls(mesh, [_shortest([mesh.ndim - 1 - axis for axis in axes]) for axes in dims])
+        return cls(
+            mesh, [shortest_spelling([mesh.ndim - 1 - axis for axis in axes]) for axes in dims]
+        )
 
     @classmethod
     def from_dims_mapping(cls, process_mesh: Iterable[Any], dims_mapping: Iterable[int]) -> Self:
@@ -74,7 +76,7 @@ class Layout:
         if any(isinstance(entry, list | tuple) for entry in grid.flat):
             raise LayoutError(f"the rows of process_mesh differ in length: {process_mesh}")
         mesh = Mesh(grid.shape, ranks=grid)
-        return cls(mesh, map(_shortest, _numbered_axes(mesh, dims_mapping, "dims_mapping")))
+        return cls(mesh, map(shortest_spelling, _numbered_axes(mesh, dims_mapping, "dims_mapping")))
 
     @classmethod
     def from_placements(cls, mesh: Mesh, placements: Iterable[Any], ndim: int) -> Self:
@@ -93,7 +95,7 @@ class Layout:
             if isinstance(placement, Shard):
                 dims[_checked_dim(placement.dim, ndim, f"the Shard of axis {axis}")].append(axis)
         partial = [axis for axis, placement in enumerate(given) if placement == Partial()]
-        return cls(mesh, map(_shortest, dims), partial=partial)
+        return cls(mesh, map(shortest_spelling, dims), partial=partial)
 
     def to_tensor_map(self) -> tuple[list[int], list[int | list[int]]]:
         """Return MindSpore's device matrix and tensor map, less the axes of size 1.
@@ -128,6 +130,16 @@ class Layout:
             return None
         return tuple(self._span(dim, length, coords) for dim, length in enumerate(lengths))
 
+    def draw(self, shape: Iterable[int]) -> str:
+        """Return a grid, as text, that shows which ranks hold which box of an array of `shape`.
+
+        Columns are the pieces of the last dim, and rows those of the other dims. The ranks in a
+        cell hold copies, and `+` joins the terms of a pending sum.
+        """
+        from collectives.sharding.picture import draw  # it loads rich, which few programs need
+
+        return draw(self._tiling(self._fit(shape)))
+
     def __repr__(self) -> str:
         partial = f", partial={self.partial}" if self.partial else ""
         splits = f", splits={self.splits}" if self._splits else ""
@@ -139,12 +151,6 @@ class Layout:
     def _summed_axes(self) -> tuple[int, ...]:
         """The partial axes that matter: a sum of one term is not pending."""
         return tuple(axis for axis in self.partial_axes if self.mesh.shape[axis] > 1)
-
-    @property
-    def _replica_axes(self) -> tuple[int, ...]:
-        """The axes along which ranks hold copies."""
-        used = set(self.partial_axes).union(*self.cut_axes)
-        return tuple(a for a, length in enumerate(self.mesh.shape) if a not in used and length > 1)
 
     def _fit(self, shape: int | Iterable[int]) -> tuple[int, ...]:
         """Return `shape` as a tuple, once it is known that this layout can cut it."""
@@ -179,14 +185,24 @@ class Layout:
             stop = min(start + chunk, stop)
         return slice(start, stop)
 
-    def _edges(self, dim: int, length: int) -> NDArray[np.int64]:
-        """Every piece of one dim at once: piece i runs from `edges[i]` to `edges[i + 1]`."""
-        if (pieces := self.splits.get(dim)) is not None:
-            return np.cumsum((0, *pieces), dtype=np.int64)
-        edges = np.array([0, length], dtype=np.int64)
-        for axis in self.cut_axes[dim]:
-            edges = cut_further(edges, self.mesh.shape[axis])
-        return edges
+    def _tiling(self, shape: tuple[int, ...]) -> Tiling:
+        """The boxes of all ranks at once, for a shape that fits."""
+        splits = self.splits
+        tiling = Tiling(
+            self.mesh,
+            tuple(axes if dim in splits else () for dim, axes in enumerate(self.cut_axes)),
+            tuple(np.cumsum((0, *splits.get(dim, [length]))) for dim, length in enumerate(shape)),
+            self._summed_axes,
+        )
+        for dim, axes in enumerate(self.cut_axes):
+            if dim not in splits:
+                tiling = tiling.cut(dim, axes)
+        return tiling
+
+    def _holds_later_term(self, rank: int) -> bool:
+        """Whether `rank` holds zeros when a plain array is given this layout."""
+        coords = self.mesh.coords(rank)
+        return coords is not None and any(coords[axis] for axis in self.partial_axes)
 
     def _check_axes_used_once(self) -> None:
         uses = [(axes, f"cuts dim {dim}") for dim, axes in enumerate(self.cut_axes)]
@@ -219,13 +235,6 @@ class Layout:
         return tuple(sorted(checked.items()))
 
 
-def cut_further(edges: NDArray[np.int64], count: int) -> NDArray[np.int64]:
-    """Cut each piece between `edges` into `count` chunks of the ceiling size."""
-    starts, stops = edges[:-1, None], edges[1:, None]
-    chunks = -((starts - stops) // count)
-    return np.append(np.minimum(starts + chunks * np.arange(count), stops), edges[-1])
-
-
 def check_layout(layout: object, what: str = "layout") -> None:
     """Refuse what is not a Layout."""
     if not isinstance(layout, Layout):
@@ -251,7 +260,8 @@ def _spelling(entry: Axes | None) -> Axis | tuple[Axis, ...] | None:
     return axes if isinstance(entry, Iterable) and not isinstance(entry, str) else axes[0]
 
 
-def _shortest(axes: Sequence[int]) -> Axes | None:
+def shortest_spelling(axes: Sequence[Axis]) -> Axes | None:
+    """The entry of `dims` for a dim that `axes` cut."""
     return None if not axes else axes[0] if len(axes) == 1 else axes
 
 

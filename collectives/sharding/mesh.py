@@ -122,9 +122,7 @@ class Mesh:
         return np.array(self._ranks, dtype=np.int64)
 
     def _position(self, rank: int) -> int | None:
-        rank = as_integer(rank, "a rank")
-        if rank < 0:
-            raise LayoutError(f"a rank cannot be negative, but this one is {rank}")
+        rank = as_rank(rank)
         if isinstance(self._ranks, range):
             return rank - self._ranks.start if rank in self._ranks else None
         return self._positions.get(rank)
@@ -182,6 +180,14 @@ class Mesh:
             raise LayoutError(
                 f"{self} uses rank {highest}, but the communicator has only {size} ranks"
             )
+
+
+def as_rank(value: Any) -> int:
+    """Return a rank as a Python int."""
+    rank = as_integer(value, "a rank")
+    if rank < 0:
+        raise LayoutError(f"a rank cannot be negative, but this one is {rank}")
+    return rank
 
 
 def as_axes(axes: Any) -> tuple[Axis, ...]:

@@ -1,3 +1,5 @@
 """Checks for your own sharded code."""
 
-__all__: list[str] = []
+from fakehccl.testing.generating import all_layouts, layouts, meshes
+
+__all__ = ["all_layouts", "layouts", "meshes"]

@@ -1,0 +1,84 @@
+"""What a change of layout moves, worked out with no communicator and no data."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from collectives.sharding.layout import Layout, check_layout
+from collectives.sharding.mesh import as_rank
+from collectives.sharding.stages import choose_stages
+from collectives.sharding.steps import Stage, Step
+from collectives.sharding.tiling import Holdings, Tiling
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The move of an array of `shape` from `src` to `dst`. `plan_redistribution` makes one.
+
+    Counts are of elements, taken as a `Trace` takes them.
+    """
+
+    shape: tuple[int, ...]
+    src: Layout
+    dst: Layout
+
+    def received(self, rank: int) -> int:
+        """How many elements `rank` receives from other ranks."""
+        return sum(step.received for step in self._steps(rank))
+
+    def sent(self, rank: int) -> int:
+        """How many elements `rank` sends to other ranks."""
+        return sum(step.sent for step in self._steps(rank))
+
+    @property
+    def total(self) -> int:
+        """How many elements all ranks receive together, which is also how many they send."""
+        return sum(stage.total for stage in self._stages)
+
+    # What follows is for the rest of the library.
+
+    def _steps(self, rank: int) -> list[Step]:
+        """The step of `rank` in each stage, or none at all if it is in neither mesh."""
+        steps = (stage.step(as_rank(rank)) for stage in self._stages)
+        return [step for step in steps if step is not None]
+
+    @cached_property
+    def _stages(self) -> tuple[Stage, ...]:
+        old, new = self._tilings()
+        ranks = np.sort(np.append(old.holders, new.holders))
+        ranks = ranks[np.diff(ranks, prepend=-1) > 0]
+        return choose_stages(Holdings(old, ranks), Holdings(new, ranks))
+
+    @property
+    def _has_term_dim(self) -> bool:
+        """Whether the stages see the array with an extra leading dim. A scalar needs one to cut."""
+        return bool(self.dst._summed_axes) or not self.shape
+
+    def _tilings(self) -> tuple[Tiling, Tiling]:
+        """Both tilings, with no sum pending in the second.
+
+        Terms that stay pending move as if they were the rows of an extra dim. The target's other
+        partial axes cut each such row further, which leaves it all to their first rank.
+        """
+        src, dst = self.src, self.dst
+        old, new = src._tiling(self.shape), dst._tiling(self.shape)
+        if not self._has_term_dim:
+            return old, new
+        same_grid = (src.mesh.shape, src.mesh._ranks) == (dst.mesh.shape, dst.mesh._ranks)
+        kept = [axis for axis in new.summed_axes if same_grid and axis in old.summed_axes]
+        added = [axis for axis in new.summed_axes if axis not in kept]
+        terms = src.mesh._count(kept)
+        return old.with_leading_dim(terms, kept), new.with_leading_dim(terms, kept + added)
+
+
+def plan_redistribution(shape: Iterable[int], src: Layout, dst: Layout) -> Plan:
+    """Plan the move of an array of `shape` from layout `src` to layout `dst`.
+
+    With no pending sum, each rank receives just the elements that it needs and lacks. A rank's
+    messages are worked out only when that rank is asked about.
+    """
+    check_layout(src, "src")
+    check_layout(dst, "dst")
+    return Plan(dst._fit(src._fit(shape)), src, dst)
