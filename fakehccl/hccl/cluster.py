@@ -1,0 +1,78 @@
+"""The machines that a job pretends to run on."""
+
+from __future__ import annotations
+
+import operator
+import os
+from dataclasses import dataclass
+from functools import cached_property
+
+from fakehccl.hccl.chips import Chip, find_chip
+from fakehccl.hccl.rank_table import RankTable, fill_servers
+
+TableLike = RankTable | str | os.PathLike[str]
+
+_DEVICES_IN_A_SERVER = 8
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """A size, with the rank table and the chip if the user gave them."""
+
+    size: int
+    given_table: RankTable | None = None
+    chip: Chip | None = None
+
+    @classmethod
+    def describe(
+        cls, size: int | None, rank_table: TableLike | None = None, chip: str | None = None
+    ) -> Cluster:
+        """Check a user's `size`, `rank_table` and `chip`, alone and against each other."""
+        table = as_table(rank_table)
+        if size is None:
+            if table is None:
+                raise TypeError("give the number of ranks, or a rank table")
+            size = table.size
+        size = whole_number("size", size, least=1)
+        if table is not None and table.size != size:
+            raise ValueError(
+                f"the size is {size}, but the rank table has {table.size} ranks; "
+                "leave the size out, and the table sets it"
+            )
+        return cls(size, table, None if chip is None else find_chip(chip))
+
+    @cached_property
+    def table(self) -> RankTable:
+        """The user's table. Failing that, one server; or, for a named chip, servers of 8."""
+        per_server = _DEVICES_IN_A_SERVER if self.chip else self.size
+        return self.given_table or fill_servers(self.size, per_server)
+
+    def environment(self, rank: int, table_file: str | os.PathLike[str]) -> dict[str, str]:
+        """Return the variables that place `rank`, given a file that holds `self.table`."""
+        neighbours = self.table.local_ranks(rank)
+        return {
+            "RANK_ID": str(rank),
+            "RANK_SIZE": str(self.size),
+            "DEVICE_ID": str(self.table.devices[rank].device_id),
+            "RANK_TABLE_FILE": os.path.abspath(table_file),
+            "LOCAL_RANK": str(neighbours.index(rank)),
+            "LOCAL_WORLD_SIZE": str(len(neighbours)),
+        }
+
+
+def as_table(table: TableLike | None) -> RankTable | None:
+    """Load `table` if it is a path."""
+    if table is None or isinstance(table, RankTable):
+        return table
+    if not isinstance(table, str | os.PathLike):
+        raise TypeError(f"rank_table must be a RankTable or a path, not {type(table).__name__}")
+    return RankTable.load(table)
+
+
+def whole_number(name: str, value: int, *, least: int = 0) -> int:
+    """Return the argument called `name` as an int, if it is one and not below `least`."""
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, not {value!r}")
+    if value < least:
+        raise ValueError(f"{name} must be at least {least}, not {value}")
+    return operator.index(value)

@@ -1,0 +1,174 @@
+"""The five forms of a rank table, each read into one list of devices."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from fakehccl.hccl.table_json import Entry
+
+
+class Device(NamedTuple):
+    """Where one rank runs."""
+
+    server_id: str
+    device_id: int
+
+
+class _Claim(NamedTuple):
+    rank: int
+    device: Device
+    entry: Entry
+
+
+def read_table(table: Entry) -> tuple[list[Device], dict[str, str]]:
+    """Return the devices in rank order, and each server's super pod if there are any."""
+    _check_status(table)
+    version = _version(table)
+    if version is None:
+        claims = _from_lab_groups(table) if "deploy_mode" in table else _from_cloud_groups(table)
+    else:
+        claims = _from_ranks(table) if version == "2.0" else _from_servers(table)
+    devices = _in_rank_order(table, list(claims))
+    pods = _super_pods(table, devices) if version == "1.2" and "super_pod_list" in table else {}
+    if version != "2.0" and table.source.first_unquoted:
+        table.source.doubts.append(
+            f"{table.source.first_unquoted} is a JSON number. Before version 2.0, HCCL refuses "
+            "numbers: put each one in quotes before you use this table on hardware"
+        )
+    return devices, pods
+
+
+def _check_status(table: Entry) -> None:
+    if "status" not in table:
+        return
+    status = table["status"]
+    if status.text() == "initializing":
+        raise status.error(
+            'is "initializing": a controller is still writing it. Wait until it is "completed"'
+        )
+    if status.text() != "completed":
+        raise status.error(f'is {status.text()[:40]!r}, but must be "completed"')
+
+
+def _version(table: Entry) -> str | None:
+    if "version" not in table:
+        for key, version in (("server_list", "1.0"), ("rank_list", "2.0")):
+            if key in table and "group_list" not in table:
+                raise table.error(f'has a "{key}" but no "version"; add "version": "{version}"')
+        return None
+    written = table["version"].text()
+    version = written if "." in written else f"{written}.0"
+    if version not in ("1.0", "1.2", "2.0"):
+        raise table["version"].error(f'is {written[:40]!r}, but must be "1.0", "1.2" or "2.0"')
+    return version
+
+
+def _counted(table: Entry, list_key: str, count_key: str) -> list[Entry]:
+    """Return a list's elements. A count that disagrees may mean that one was lost in editing."""
+    elements = table[list_key].elements()
+    if count_key in table and table[count_key].number() != len(elements):
+        table.source.doubts.append(
+            f"{count_key} is {table[count_key].number()}, but {list_key} has {len(elements)}; "
+            f"going by {list_key}"
+        )
+    return elements
+
+
+def _from_servers(table: Entry) -> Iterator[_Claim]:
+    for server in _counted(table, "server_list", "server_count"):
+        server_id = server["server_id"].text()
+        for device in server["device"].elements():
+            place = Device(server_id, device["device_id"].number())
+            yield _Claim(device["rank_id"].number(), place, device)
+
+
+def _from_ranks(table: Entry) -> Iterator[_Claim]:
+    for rank in _counted(table, "rank_list", "rank_count"):
+        levels = rank["level_list"]
+        lowest = [level for level in levels.elements() if level["net_layer"].number() == 0]
+        if len(lowest) != 1:
+            raise levels.error(
+                f"has {len(lowest)} entries with net_layer 0, but needs one to name the server"
+            )
+        place = Device(lowest[0]["net_instance_id"].text(), rank["device_id"].number())
+        yield _Claim(rank["rank_id"].number(), place, rank)
+
+
+def _instances(table: Entry) -> Iterator[Entry]:
+    for group in table["group_list"].elements():
+        yield from group["instance_list"].elements()
+
+
+def _from_lab_groups(table: Entry) -> Iterator[_Claim]:
+    for instance in _instances(table):
+        devices = instance["devices"].elements()
+        if len(devices) != 1:
+            raise instance.error(
+                f"has {len(devices)} devices, but with deploy_mode an instance is one rank on one"
+            )
+        place = Device(instance["server_id"].text(), devices[0]["device_id"].number())
+        yield _Claim(instance["rank_id"].number(), place, instance)
+
+
+def _from_cloud_groups(table: Entry) -> Iterator[_Claim]:
+    found = [
+        (Device(instance["server_id"].text(), device["device_id"].number()), device, instance)
+        for instance in _instances(table)
+        for device in instance["devices"].elements()
+    ]
+    found.sort(key=lambda item: item[0])
+    overruled = None
+    for rank, (place, device, instance) in enumerate(found):
+        if "rank_id" in instance and str(instance["rank_id"].value) != str(rank):
+            overruled = overruled or instance
+        yield _Claim(rank, place, device)
+    if overruled:
+        table.source.doubts.append(
+            f"{overruled.where}.rank_id is ignored: with no deploy_mode, ranks go by server and "
+            'device. Add "deploy_mode": "lab" to keep your numbering'
+        )
+
+
+def _in_rank_order(table: Entry, claims: list[_Claim]) -> list[Device]:
+    if not claims:
+        raise table.error("lists no devices")
+    by_rank: dict[int, _Claim] = {}
+    by_device: dict[Device, _Claim] = {}
+    for claim in claims:
+        if (first := by_rank.setdefault(claim.rank, claim)) is not claim:
+            raise claim.entry.error(f"repeats rank_id {claim.rank} of {first.entry.where}")
+        if (first := by_device.setdefault(claim.device, claim)) is not claim:
+            raise claim.entry.error(
+                f"repeats {first.entry.where}: ranks {first.rank} and {claim.rank} both use "
+                f"device {claim.device.device_id} of server {claim.device.server_id!r}"
+            )
+    size = len(claims)
+    if (highest := max(by_rank)) >= size:
+        missing = next(rank for rank in range(size) if rank not in by_rank)
+        raise by_rank[highest].entry.error(
+            f"has rank_id {highest}, but {size} devices need ranks 0 to {size - 1}; "
+            f"rank {missing} is missing"
+        )
+    return [by_rank[rank].device for rank in range(size)]
+
+
+def _super_pods(table: Entry, devices: list[Device]) -> dict[str, str]:
+    listed = {server["server_id"].text() for server in table["server_list"].elements()}
+    pods: dict[str, str] = {}
+    for pod in table["super_pod_list"].elements():
+        pod_id = pod["super_pod_id"].text()
+        for server in pod["server_list"].elements():
+            server_id = server["server_id"].text()
+            if server_id not in listed:
+                raise server.error(f"names server {server_id!r}, which is not in server_list")
+            if pods.setdefault(server_id, pod_id) != pod_id:
+                raise server.error(
+                    f"names server {server_id!r}, which is already in super pod {pods[server_id]!r}"
+                )
+    if not pods:
+        return {}
+    for device in devices:
+        if device.server_id not in pods:
+            raise table["super_pod_list"].error(f"leaves out server {device.server_id!r}")
+    return {device.server_id: pods[device.server_id] for device in devices}
