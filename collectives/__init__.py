@@ -1,1 +1,38 @@
-"""One interface for collective communication, with pluggable backends."""
+"""One `Communicator` interface for collective and point-to-point calls, on any backend."""
+
+from collectives.backend import Backend, Work
+from collectives.call import Call
+from collectives.communicator import Communicator
+from collectives.errors import (
+    BufferModifiedError,
+    CollectiveError,
+    DeadlockError,
+    LeakError,
+    MismatchError,
+    PeerLostError,
+    PlaceholderError,
+    UnsupportedError,
+)
+from collectives.placeholder import Placeholder
+from collectives.reduction import fold
+from collectives.registry import init
+from collectives.trace import Trace
+
+__all__ = [
+    "Backend",
+    "BufferModifiedError",
+    "Call",
+    "CollectiveError",
+    "Communicator",
+    "DeadlockError",
+    "LeakError",
+    "MismatchError",
+    "PeerLostError",
+    "Placeholder",
+    "PlaceholderError",
+    "Trace",
+    "UnsupportedError",
+    "Work",
+    "fold",
+    "init",
+]

@@ -1,0 +1,111 @@
+"""What a rank asks for, without its data."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from collectives.sites import NOWHERE, Site
+from collectives.wording import format_array, format_numbers
+
+GATHERS = frozenset({"all_gather", "gather"})
+POINT_TO_POINT = frozenset({"send", "recv", "sendrecv"})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Call:
+    """One call on a communicator. Ranks count within it, except those in `world_ranks`.
+
+    Two calls are equal if they ask for the same, wherever they were made. Later releases may add
+    fields and kinds.
+    """
+
+    kind: str
+    """The name of the blocking method, for i-forms too."""
+    world_ranks: tuple[int, ...]
+    """The members of the communicator."""
+    shape: tuple[int, ...] = ()
+    """Of `x`; for `recv`, of what is expected."""
+    dtype: np.dtype[Any] | None = None
+    result_shape: tuple[int, ...] | None = None
+    """Of the result, on a rank that gets one."""
+    op: str | None = None
+    root: int | None = None
+    dst: int | None = None
+    src: int | None = None
+    tag: int = 0
+    axis: int = 0
+    """Never negative. For `all_to_all`, the split axis."""
+    concat_axis: int = 0
+    sizes: tuple[int, ...] | None = None
+    """Each rank's length along `axis`, or None if they are equal. Likewise the next two."""
+    send_sizes: tuple[int, ...] | None = None
+    recv_sizes: tuple[int, ...] | None = None
+    members: tuple[int, ...] | None = None
+    """For `group`, the ranks asked for."""
+    site: Site = field(default=NOWHERE, compare=False)
+    """The user's file and line."""
+    _whole: Call | None = field(default=None, compare=False, repr=False)
+    """The user's call, if this is only a step of it."""
+    _follows: bool = field(default=False, compare=False, repr=False)
+    """An earlier step belongs to the same call of the user's, so this one is not numbered."""
+    _refusal: str | None = field(default=None, compare=False, repr=False)
+    """Why the call was refused, if it only takes its turn."""
+
+    @cached_property
+    def send_counts(self) -> tuple[int, ...]:
+        """For the scatters and `all_to_all`: how many elements of `data` go to each rank."""
+        return self._counts(self.shape, self.send_sizes or self.sizes, self.axis)
+
+    @cached_property
+    def recv_counts(self) -> tuple[int, ...]:
+        """For the gathers and `all_to_all`: how many elements of `out` come from each rank."""
+        assert self.result_shape is not None
+        if self.kind in GATHERS:
+            return self._counts(self.result_shape, self.sizes, self.axis)
+        return self._counts(self.result_shape, self.recv_sizes, self.concat_axis)
+
+    def _counts(
+        self, shape: tuple[int, ...], sizes: tuple[int, ...] | None, axis: int
+    ) -> tuple[int, ...]:
+        parts = len(self.world_ranks)
+        row = math.prod(shape[:axis] + shape[axis + 1 :])
+        if sizes is None:
+            return (shape[axis] // parts * row,) * parts
+        return tuple(size * row for size in sizes)
+
+    def __str__(self) -> str:
+        """As errors show it. Peers are world ranks."""
+        if self._refusal is not None:
+            return f"{self.kind} was refused ({self._refusal})"
+        if self._whole is not None and self.kind not in POINT_TO_POINT:
+            return str(self._whole)
+        text = f"{self.kind}({', '.join(self._arguments())})"
+        if self.dst is not None:
+            text += f" to rank {self.world_ranks[self.dst]}"
+        if self.src is not None:
+            text += f" from rank {self.world_ranks[self.src]}"
+        return text
+
+    def _arguments(self) -> list[str]:
+        words = [] if self.dtype is None else [format_array(self.shape, self.dtype)]
+        if self.members is not None:
+            words.append(format_numbers(self.members))
+        if self.op is not None:
+            words.append(f"op={self.op}")
+        if self.root is not None:
+            words.append(f"root={self.root}")
+        if self.kind == "all_to_all" and (self.axis or self.concat_axis):
+            words.append(f"split_axis={self.axis}, concat_axis={self.concat_axis}")
+        elif self.axis:
+            words.append(f"axis={self.axis}")
+        for name in ("sizes", "send_sizes", "recv_sizes"):
+            if (sizes := getattr(self, name)) is not None:
+                words.append(f"{name}={format_numbers(sizes)}")
+        if self.tag:
+            words.append(f"tag={self.tag}")
+        return words

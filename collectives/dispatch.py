@@ -1,0 +1,166 @@
+"""The path that every call takes: check it, show it to the watchers, hand it to the backend."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from collectives.arrays import as_array
+from collectives.backend import Backend, Work
+from collectives.call import POINT_TO_POINT, Call
+from collectives.errors import PlaceholderError
+from collectives.guarding import GuardedTransfer
+from collectives.placeholder import RUN_ALL_RANKS, Placeholder
+from collectives.planning import plan
+from collectives.sites import Site, call_site, format_site
+from collectives.transfer import DryTransfer, Transfer
+from collectives.watchers import Event, Watcher
+from collectives.wording import format_error
+from collectives.works import PendingCall
+
+__tracebackhide__ = True
+
+_group_numbers = itertools.count(1)
+
+
+class Dispatcher:
+    """What one `Communicator` handle knows besides its backend."""
+
+    __slots__ = ("backend", "guards", "is_closed", "number", "watchers")
+
+    def __init__(self, backend: Backend, watchers: Sequence[Watcher] = (), number: int = 0) -> None:
+        self.backend = backend
+        self.watchers = watchers
+        self.number = number
+        self.guards = backend.checks_buffers
+        self.is_closed = False
+
+    def child(self, backend: Backend, event: Event | None) -> Dispatcher:
+        child = Dispatcher(backend, self.watchers, next(_group_numbers))
+        child.guards = self.guards
+        if event is not None:
+            event.created = child.number, backend.world_ranks
+        return child
+
+    def run(self, kind: str, x: object, args: tuple[object, ...], out: object = None) -> Any:
+        """A blocking call on one array."""
+        site, backend = call_site(), self.backend
+        if self.is_closed:
+            self.require_open(kind)
+        try:
+            array = as_array(x, "x")
+            call = plan(kind, backend.rank, backend.world_ranks, array, site, args)
+            transfer = self.transfer(call, array, out, is_blocking=True)
+            event = self.announce(call, is_blocking=True) if self.watchers else None
+        except Exception as error:
+            self.refuse(kind, site, error)
+            raise
+        if event is None:
+            transfer.load()
+            backend.run(call, transfer.data, transfer.buffer)
+            return transfer.unload(None)
+        with timed(event):
+            return self.run_step(transfer, event)
+
+    def start(
+        self, kind: str, x: object, args: tuple[object, ...], out: object = None
+    ) -> Work[Any]:
+        """The i-form of `run`."""
+        with self.turn(kind) as site:
+            array = as_array(x, "x")
+            call = self.plan(kind, array, site, args)
+            if kind == "all_to_all" and call.result_shape is None:
+                raise ValueError(
+                    "iall_to_all got send_sizes but no recv_sizes, and cannot wait to learn them; "
+                    "pass both, or use the blocking all_to_all"
+                )
+            transfer = self.transfer(call, array, out, is_blocking=False)
+            event = self.announce(call, is_blocking=False)
+        return self.start_steps([transfer], event)
+
+    @contextmanager
+    def turn(self, kind: str) -> Iterator[Site]:
+        """Check a call inside this block. If it is refused, it still takes its turn."""
+        site = call_site()
+        self.require_open(kind)
+        try:
+            yield site
+        except Exception as error:
+            self.refuse(kind, site, error)
+            raise
+
+    def plan(self, kind: str, like: object, site: Site, args: tuple[object, ...]) -> Call:
+        return plan(kind, self.backend.rank, self.backend.world_ranks, like, site, args)
+
+    def bare_call(self, kind: str, site: Site, **fields: Any) -> Call:
+        """A call that takes no array."""
+        return Call(kind=kind, world_ranks=self.backend.world_ranks, site=site, **fields)
+
+    def transfer(self, call: Call, x: object, out: object, *, is_blocking: bool) -> Transfer:
+        backend = self.backend
+        if backend._is_dry and (
+            len(call.world_ranks) > 1 or call.kind in POINT_TO_POINT or type(x) is Placeholder
+        ):
+            return DryTransfer(call, backend.rank, x, out)
+        if self.guards and not is_blocking:
+            return GuardedTransfer(call, backend.rank, x, out)
+        return Transfer(call, backend.rank, x, out)
+
+    def announce(self, call: Call, *, is_blocking: bool = True) -> Event | None:
+        if not self.watchers:
+            return None
+        event = Event(call, self.backend.rank, self.number, is_blocking)
+        for watcher in self.watchers:
+            watcher._notice(event)
+        return event
+
+    def run_step(self, transfer: Transfer, event: Event | None) -> Any:
+        _load(transfer, event)
+        self.backend.run(transfer.call, transfer.data, transfer.buffer)
+        return transfer.unload(event)
+
+    def start_steps(self, transfers: Sequence[Transfer], event: Event | None) -> Work[Any]:
+        works = []
+        for transfer in transfers:
+            _load(transfer, event)
+            works.append(self.backend.start(transfer.call, transfer.data, transfer.buffer))
+        return PendingCall(works, transfers, event)
+
+    def refuse(self, kind: str, site: Site, error: Exception) -> None:
+        # Sends and receives have no turns, and the members of a refused group are not known.
+        if kind not in POINT_TO_POINT and kind != "group":
+            self.backend.refuse(self.bare_call(kind, site, _refusal=format_error(error)))
+
+    def require_open(self, kind: str) -> None:
+        if self.is_closed:
+            raise ValueError(
+                f"{kind} was called on a closed communicator; call it before close(), "
+                "inside the `with` block"
+            )
+
+    def require_peers(self, call: Call, instead: str = "") -> None:
+        if self.backend._is_dry and len(call.world_ranks) > 1:
+            raise PlaceholderError(
+                f"what {call} at {format_site(call.site)} gives depends on the values of other "
+                f"ranks{instead}.\n{RUN_ALL_RANKS}"
+            )
+
+
+@contextmanager
+def timed(event: Event | None) -> Iterator[None]:
+    failed = True
+    try:
+        yield
+        failed = False
+    finally:
+        if event is not None:
+            event.end(failed=failed)
+
+
+def _load(transfer: Transfer, event: Event | None) -> None:
+    transfer.load()
+    if event is not None:
+        transfer.tamper(event)
+        event.steps.append(transfer.call)

@@ -1,0 +1,114 @@
+"""Chooses a backend and opens the world on it."""
+
+import functools
+import numbers
+import os
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from typing import NamedTuple
+
+from collectives.backend import Backend
+from collectives.communicator import Communicator
+from collectives.dispatch import Dispatcher
+from collectives.trace import Trace, as_watchers
+from collectives.watchers import Watcher
+
+__tracebackhide__ = True
+
+ENTRY_POINTS = "collectives.backends"
+DEFAULT_TIMEOUT = 600
+
+# Open MPI; MPICH, Intel MPI and Slurm's pmi2; any PMIx launcher; MVAPICH.
+_SET_BY_MPI_LAUNCHERS = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "PMIX_RANK", "MV2_COMM_WORLD_SIZE")
+_COUNTS_OF_PEERS = ("WORLD_SIZE", "RANK_SIZE", "SLURM_NTASKS")
+
+
+class AmbientWorld(NamedTuple):
+    """The world that a runner has already put this rank in."""
+
+    name: str
+    factory: Callable[..., Backend]
+    watchers: Sequence[Watcher] = ()
+
+
+ambient_world: ContextVar[AmbientWorld | None] = ContextVar("ambient_world", default=None)
+
+
+def init(
+    backend: str | None = None,
+    *,
+    check: bool = True,
+    ordered: bool = True,
+    timeout: float | None = DEFAULT_TIMEOUT,
+    trace: Trace | None = None,
+) -> Communicator:
+    """A handle on the world. It may be called again; the options belong to the handle.
+
+    Inside an emulated rank or a `ranks` test, that rank's world. Otherwise the backend is the
+    argument, or `COLLECTIVES_BACKEND`, or "mpi" under an MPI launcher, or else a lone rank.
+
+    On MPI, `check=False` drops the comparing of calls and buffers, `ordered=False` lets MPI reduce
+    in its own order, and a call fails after waiting `timeout` seconds (None: never).
+    """
+    _check_options(backend, check=check, ordered=ordered, timeout=timeout)
+    as_watchers(trace)
+    world = ambient_world.get()
+    if world is None:
+        name = backend or os.environ.get("COLLECTIVES_BACKEND") or _default_backend()
+        world = AmbientWorld(name, _find_factory(name))
+    elif backend not in (None, world.name):
+        raise ValueError(
+            f"backend={backend!r} was asked for, but this rank already runs on {world.name!r}; "
+            "call init() with no backend"
+        )
+    opened = world.factory(check=check, ordered=ordered, timeout=timeout)
+    watchers = world.watchers
+    if trace is not None and trace not in watchers:
+        watchers = (*watchers, *as_watchers(trace, opened.world_ranks[opened.rank]))
+    return Communicator._over(Dispatcher(opened, watchers))
+
+
+def started_by_mpi_launcher() -> bool:
+    return any(name in os.environ for name in _SET_BY_MPI_LAUNCHERS)
+
+
+def _check_options(backend: object, *, timeout: object, **switches: object) -> None:
+    if not isinstance(backend, str | None):
+        raise TypeError(f"backend={backend!r} is not a name; pass 'mpi', 'fakehccl' or None")
+    for name, value in switches.items():
+        if value not in (True, False):
+            raise TypeError(f"{name}={value!r} is not a bool; pass True or False")
+    if timeout is None:
+        return
+    if not isinstance(timeout, numbers.Real):
+        raise TypeError(f"timeout={timeout!r} is not a number; pass seconds, or None for no limit")
+    if not float(timeout) > 0:
+        raise ValueError(f"timeout={timeout} is not positive; pass seconds, or None for no limit")
+
+
+def _default_backend() -> str:
+    if started_by_mpi_launcher():
+        return "mpi"
+    for name in _COUNTS_OF_PEERS:
+        value = os.environ.get(name, "").strip()
+        if value.isdecimal() and int(value) > 1:
+            raise RuntimeError(
+                f"{name}={value} says that this process has peers, but no MPI launcher started it "
+                "and nothing chose a backend. Start it with mpiexec or `fakehccl run`, or set "
+                "COLLECTIVES_BACKEND (to fakehccl, to be one rank alone)."
+            )
+    return "fakehccl"
+
+
+@functools.cache
+def _find_factory(name: str) -> Callable[..., Backend]:
+    from importlib.metadata import entry_points  # slow to import, and emulated ranks never ask
+
+    installed = entry_points(group=ENTRY_POINTS)
+    if name not in installed.names:
+        raise ValueError(
+            f"no backend is named {name!r}; pass init() or COLLECTIVES_BACKEND one of "
+            f"{sorted(installed.names)}, or install a package with a {ENTRY_POINTS} entry point"
+        )
+    factory: Callable[..., Backend] = installed[name].load()
+    return factory

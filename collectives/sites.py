@@ -1,0 +1,68 @@
+"""Finds the line of the user's program that led to a call."""
+
+import linecache
+import os
+import sys
+from contextlib import suppress
+from types import FrameType, TracebackType
+
+Site = tuple[str, int]
+"""A file name and a line number."""
+
+NOWHERE: Site = ("<unknown>", 0)
+
+# Us, the frameworks that call us, and the glue that sits between their frames and the user's.
+_LIBRARIES = frozenset(
+    {"collectives", "fakehccl", "torch", "mindspore", "numpy", "_pytest", "pluggy"}
+    | {"contextlib", "functools", "runpy", "threading"}
+)
+
+_is_library_file: dict[str, bool] = {}
+
+
+def call_site() -> Site:
+    """The innermost line of the user's code on this stack."""
+    return site_of(sys._getframe(2))
+
+
+def site_of(innermost: FrameType) -> Site:
+    """The first line of the user's code at or above a frame; its own line if there is none."""
+    frame: FrameType | None = innermost
+    while frame is not None:
+        filename = frame.f_code.co_filename
+        is_library = _is_library_file.get(filename)
+        if is_library is None:
+            is_library = _is_library_file[filename] = _is_library(frame)
+        if not is_library:
+            return filename, frame.f_lineno
+        frame = frame.f_back
+    return innermost.f_code.co_filename, innermost.f_lineno
+
+
+def site_of_raise(traceback: TracebackType | None) -> Site:
+    """The innermost line of the user's code that an exception passed through."""
+    site = NOWHERE
+    while traceback is not None:
+        if not _is_library(traceback.tb_frame):
+            site = traceback.tb_frame.f_code.co_filename, traceback.tb_lineno
+        traceback = traceback.tb_next
+    return site
+
+
+def _is_library(frame: FrameType) -> bool:
+    module = str(frame.f_globals.get("__name__"))
+    return module.partition(".")[0] in _LIBRARIES and ".conformance" not in module
+
+
+def format_site(site: Site) -> str:
+    """`train.py:41`, relative to the working directory if the file lies under it."""
+    if site == NOWHERE:
+        return ""
+    filename, line = site
+    with suppress(FileNotFoundError):  # a deleted directory must not hide the error being worded
+        filename = filename.removeprefix(os.getcwd() + os.sep)
+    return f"{filename}:{line}"
+
+
+def source_text(site: Site) -> str:
+    return linecache.getline(*site).strip()
