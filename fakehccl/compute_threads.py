@@ -1,0 +1,51 @@
+"""Gives each rank one compute thread: BLAS gives the same bits only at the same count."""
+
+import functools
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+
+from threadpoolctl import ThreadpoolController
+
+THREAD_COUNT_VARIABLES = (
+    "OMP_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "BLIS_NUM_THREADS",
+    "VECLIB_MAXIMUM_THREADS",
+)
+
+
+def user_has_set_count() -> bool:
+    return any(os.environ.get(name) for name in THREAD_COUNT_VARIABLES)
+
+
+@contextmanager
+def one_compute_thread() -> Iterator[None]:
+    """Limit the libraries that are loaded now, unless the user has set a count."""
+    if user_has_set_count():
+        yield
+        return
+    with _loaded_libraries(len(sys.modules)).limit(limits=1):
+        yield
+
+
+def limit_for_new_thread() -> AbstractContextManager[object]:
+    """OpenMP keeps its count for each thread, so a rank's own thread must set it again."""
+    openmp = _loaded_openmp(len(sys.modules))
+    if not openmp.lib_controllers or user_has_set_count():
+        return nullcontext()
+    limiter: AbstractContextManager[object] = openmp.limit(limits=1)
+    return limiter
+
+
+# Finding the libraries takes milliseconds, and only an import can load another.
+@functools.lru_cache(maxsize=1)
+def _loaded_libraries(module_count: int) -> ThreadpoolController:
+    return ThreadpoolController()
+
+
+@functools.lru_cache(maxsize=1)
+def _loaded_openmp(module_count: int) -> ThreadpoolController:
+    return _loaded_libraries(module_count).select(user_api="openmp")

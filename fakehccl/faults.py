@@ -1,0 +1,94 @@
+"""Faults that a test injects into a run."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from collectives.arguments import as_integer
+from collectives.arrays import Array, raw_bits
+from collectives.watchers import Event
+from fakehccl.runtime.world import World
+
+__tracebackhide__ = True
+
+
+@dataclass(frozen=True)
+class Fault:
+    rank: int
+    at_call: int
+
+    def __post_init__(self) -> None:
+        for name in ("rank", "at_call"):
+            if as_integer(getattr(self, name), name) < 0:
+                raise ValueError(f"{name}={getattr(self, name)} is negative; count from 0")
+
+
+class Crash(Fault):
+    """`rank` dies instead of making call `at_call`, counted as in `trace.calls(rank)`."""
+
+
+class Corrupt(Fault):
+    """One bit flips in what `rank` sends in call `at_call` or, if nothing, in what it receives."""
+
+
+class InjectedCrash(RuntimeError):
+    """What a `Crash` raises. The rank is dead even if the program catches this."""
+
+
+class Injector:
+    """Counts each rank's calls, and strikes at the chosen ones."""
+
+    def __init__(self, faults: Iterable[Fault], world: World) -> None:
+        self._world = world
+        self._counts = [0] * len(world.ranks)
+        self._pending: dict[tuple[int, int], Fault] = {}
+        self._corrupted: list[tuple[Fault, Event]] = []
+        for fault in [faults] if isinstance(faults, Fault) else faults:
+            if not isinstance(fault, Crash | Corrupt):
+                raise TypeError(f"faults has {fault!r}; pass fakehccl.Crash or fakehccl.Corrupt")
+            if fault.rank >= len(world.ranks):
+                raise ValueError(
+                    f"{fault} names no rank of this run; use 0 to {len(world.ranks) - 1}"
+                )
+            if self._pending.setdefault((fault.rank, fault.at_call), fault) != fault:
+                raise ValueError(f"faults has two kinds for the call of {fault}; keep one")
+
+    def _notice(self, event: Event) -> None:
+        rank, call = event.world_rank, event.call
+        fault = self._pending.pop((rank, self._counts[rank]), None)
+        self._counts[rank] += 1
+        if isinstance(fault, Crash):
+            error = InjectedCrash(f"{fault} struck in {call.kind}")
+            self._world.ranks[rank].fail(error, call.site)
+            raise error
+        if fault is not None:
+            event.tamper = _flip_bit
+            self._corrupted.append((fault, event))
+
+    def warn_of_misses(self) -> None:
+        """A fault that never struck would let a test pass without testing anything."""
+        misses = [
+            f"{fault} never struck: that rank made {self._counts[fault.rank]} calls"
+            for fault in self._pending.values()
+        ] + [
+            f"{fault} changed nothing: {event.call} moved no data on that rank"
+            for fault, event in self._corrupted
+            if event.tamper is not None and not event.failed
+        ]
+        for miss in misses:
+            warnings.warn(miss, RuntimeWarning, stacklevel=4)
+
+
+def _flip_bit(flat: Array) -> None:
+    """Change the first element by so much that no rounding hides it."""
+    if flat.dtype.kind in "biu":
+        raw_bits(flat)[0] ^= 1
+    else:
+        real = flat[:1].view(flat.real.dtype) if flat.dtype.kind == "c" else flat[:1]
+        if real.itemsize > 8:  # where a long double keeps its exponent depends on the processor
+            real[0] = 2 if real[0] == 0 else -real[0]
+        else:
+            bits = raw_bits(real)
+            bits[0] ^= bits.dtype.type(1 << (8 * real.itemsize - 2))  # the exponent's highest

@@ -1,0 +1,190 @@
+"""Pairs up the calls that the members of one communicator make."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from collectives.agreement import compare_collectives, compare_messages
+from collectives.backend import Work
+from collectives.call import Call
+from collectives.diagnosis import Reason
+from collectives.errors import MismatchError
+from fakehccl.runtime.exchange import exchange
+
+if TYPE_CHECKING:
+    from fakehccl.runtime.rank import Rank
+
+__tracebackhide__ = True
+
+
+class Post(Work[Any]):
+    """One rank's side of one call."""
+
+    __slots__ = ("call", "channel", "data", "is_done", "meeting", "out", "owner", "rank", "reason")
+
+    def __init__(
+        self, owner: Rank, channel: Channel, rank: int, call: Call, data: Any, out: Any
+    ) -> None:
+        self.owner = owner
+        self.channel = channel
+        self.rank = rank
+        self.call = call
+        self.data = data
+        self.out = out
+        self.meeting: Meeting | None = None
+        self.is_done = False
+        self.reason: Reason | None = None
+
+    def wait(self) -> None:
+        self.owner.wait_for(self)
+
+    def done(self) -> bool:
+        return self.owner.poll(self)
+
+    def finish(self, reason: Reason | None = None) -> None:
+        """Complete the call, or fail it for `reason`."""
+        if not self.is_done:
+            self.is_done, self.reason = True, reason
+            self.data = self.meeting = None
+            if self.owner.awaited is self:
+                self.owner.wake()
+
+
+class Meeting:
+    """The members' n-th collective calls."""
+
+    __slots__ = ("number", "posts", "refusals")
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+        self.posts: dict[int, Post] = {}
+        self.refusals: dict[int, Call] = {}
+
+    def has(self, rank: int) -> bool:
+        return rank in self.posts or rank in self.refusals
+
+    def finish(self, reason: Reason | None = None) -> None:
+        for rank in sorted(self.posts):
+            self.posts[rank].finish(reason)
+
+
+class Channel:
+    """One communicator, shared by its members. Ranks here count within it."""
+
+    def __init__(self, world_ranks: tuple[int, ...], *, is_world: bool = False) -> None:
+        self.world_ranks = world_ranks
+        self.is_world = is_world
+        self.gone: dict[int, Reason] = {}
+        """The members that take no further part, and why."""
+        self.forming: dict[tuple[int, ...], Channel] = {}
+        """The groups that some of their members have asked for."""
+        self._turns = [0] * len(world_ranks)
+        self._meetings: dict[int, Meeting] = {}
+        self._numbered = 0
+        self._mismatch: MismatchError | None = None
+        # Unmatched sends and receives: by the peer that they need, then by owner, kind and tag.
+        self._mail: dict[int, dict[tuple[int, str, int], deque[Post]]] = {}
+
+    @property
+    def has_met(self) -> bool:
+        """Whether the members' first call is over, for better or worse."""
+        return bool(self.gone) or (self._turns[0] > 0 and 0 not in self._meetings)
+
+    def post(self, post: Post) -> None:
+        call = post.call
+        if call.dst is not None:
+            self._post_message(post, call.dst, "recv")
+        elif call.src is not None:
+            self._post_message(post, call.src, "send")
+        else:
+            meeting = post.meeting = self._take_turn(post.rank)
+            meeting.posts[post.rank] = post
+            if self.gone or self._mismatch:
+                self._fail_if_hopeless(post, meeting)
+            if len(meeting.posts) + len(meeting.refusals) == len(self._turns):
+                self._conclude(meeting)
+
+    def refuse(self, rank: int, call: Call) -> None:
+        meeting = self._take_turn(rank)
+        meeting.refusals[rank] = call
+        if len(meeting.posts) + len(meeting.refusals) == len(self._turns):
+            self._conclude(meeting)
+
+    def leave(self, rank: int, reason: Reason) -> None:
+        """Fail every call that needs `rank`, now and later."""
+        if rank in self.gone:
+            return
+        self.gone[rank] = reason
+        for turn, meeting in list(self._meetings.items()):
+            # A refusal needs nothing more of its rank, so that meeting can still be judged.
+            if rank not in meeting.refusals:
+                del self._meetings[turn]
+                meeting.finish(reason)
+        for queue in self._mail.pop(rank, {}).values():
+            for post in queue:
+                post.finish(reason)
+
+    def _take_turn(self, rank: int) -> Meeting:
+        turn = self._turns[rank]
+        self._turns[rank] = turn + 1
+        meeting = self._meetings.get(turn)
+        if meeting is None:
+            meeting = self._meetings[turn] = Meeting(turn)
+        return meeting
+
+    def _fail_if_hopeless(self, post: Post, meeting: Meeting) -> None:
+        reasons = (reason for rank, reason in self.gone.items() if rank not in meeting.refusals)
+        if reason := self._mismatch or next(reasons, None):
+            del self._meetings[meeting.number]
+            meeting.finish(reason)
+            meeting.posts.clear()
+
+    def _conclude(self, meeting: Meeting) -> None:
+        del self._meetings[meeting.number]
+        arrivals, refusals, ranks = meeting.posts, meeting.refusals, range(len(self._turns))
+        calls = [refusals.get(rank) or arrivals[rank].call for rank in ranks]
+        kind = calls[0].kind
+        self._numbered += not calls[0]._follows and kind != "group"
+        # After a mismatch the ranks may be out of step, so later calls must not pair either.
+        self._mismatch = self._mismatch or compare_collectives(calls, self._numbered, self.is_world)
+        if arrivals and self._mismatch is None:
+            posts = [arrivals[rank] for rank in ranks]
+            if kind == "split":
+                self._split(posts)
+            else:
+                exchange(calls, [post.data for post in posts], [post.out for post in posts])
+        meeting.finish(self._mismatch)
+
+    def _split(self, posts: Sequence[Post]) -> None:
+        """Each post's data is its color and key; its out becomes its new channel and rank."""
+        colors: dict[int, list[Post]] = {}
+        for post in posts:
+            if post.data[0] is not None:
+                colors.setdefault(post.data[0], []).append(post)
+        for members in colors.values():
+            members.sort(key=lambda post: post.data[1])
+            channel = Channel(tuple(post.owner.index for post in members))
+            for rank, post in enumerate(members):
+                post.out = channel, rank
+                post.owner.join(channel, rank)
+
+    def _post_message(self, post: Post, peer: int, wanted: str) -> None:
+        if peer in self.gone:
+            post.finish(self.gone[peer])
+            return
+        tag, inbox = post.call.tag, self._mail.get(post.rank)
+        if inbox is None or (queue := inbox.get((peer, wanted, tag))) is None:
+            outbox = self._mail.setdefault(peer, {})
+            outbox.setdefault((post.rank, post.call.kind, tag), deque()).append(post)
+            return
+        other = queue.popleft()
+        if not queue:
+            del inbox[peer, wanted, tag]
+        send, recv = (other, post) if wanted == "send" else (post, other)
+        mismatch = compare_messages(send.call, recv.call)
+        if mismatch is None:
+            recv.out[...] = send.data
+        other.finish(mismatch)
+        post.finish(mismatch)
