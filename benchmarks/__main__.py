@@ -1,0 +1,33 @@
+"""Runs the benchmarks and prints each figure beside its target."""
+
+import argparse
+import importlib
+import pkgutil
+import sys
+from pathlib import Path
+
+
+def main() -> int:
+    folder = Path(__file__).parent
+    names = [
+        module.name
+        for module in pkgutil.iter_modules([str(folder)])
+        if "\ndef measure(" in (folder / f"{module.name}.py").read_text()
+    ]
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"any of {', '.join(names)} (default: all)")
+    chosen = parser.parse_args().names or names
+    if unknown := set(chosen) - set(names):
+        parser.error(f"no benchmark is named {unknown.pop()}; choose from {', '.join(names)}")
+    misses = 0
+    for name in chosen:
+        for figure in importlib.import_module(f"benchmarks.{name}").measure():
+            target = "" if figure.at_most is None else f"  (at most {figure.at_most:g})"
+            verdict = "" if figure.holds else "  MISSED"
+            print(f"{figure.work}: {figure.value:.3g} {figure.unit}{target}{verdict}", flush=True)
+            misses += not figure.holds
+    return 1 if misses else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
