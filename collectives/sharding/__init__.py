@@ -1,6 +1,8 @@
 """Arrays cut over ranks, and changes of layout that move the least possible data."""
 
+from collectives.sharding.array import ShardedArray
 from collectives.sharding.errors import LayoutError
+from collectives.sharding.initializers import initialize
 from collectives.sharding.layout import Layout
 from collectives.sharding.mesh import Mesh
 from collectives.sharding.placements import Partial, Replicate, Shard
@@ -14,5 +16,7 @@ __all__ = [
     "Plan",
     "Replicate",
     "Shard",
+    "ShardedArray",
+    "initialize",
     "plan_redistribution",
 ]

@@ -87,6 +87,21 @@ class Mesh:
             for stride, length in zip(self._strides, self.shape, strict=True)
         )
 
+    def neighbor(self, rank: int, axis: Axis, step: int = 1, *, wrap: bool = False) -> int | None:
+        """Return the rank that is `step` places further along `axis`.
+
+        Past the mesh's edge that is None, which as a peer skips that half of a call. With `wrap`
+        the axis is a ring. A rank outside the mesh has no neighbours.
+        """
+        index, step = self._index(as_axis(axis)), as_integer(step, "step")
+        position, length = self._position(rank), self.shape[index]
+        if position is None:
+            return None
+        here = position // self._strides[index] % length
+        if not wrap and not 0 <= here + step < length:
+            return None
+        return self._ranks[position + ((here + step) % length - here) * self._strides[index]]
+
     def group(self, comm: _Comm, axis: Axes) -> _Comm | None:
         """Return a new communicator of the ranks that differ from this one only along `axis`.
 
@@ -193,7 +208,12 @@ def as_rank(value: Any) -> int:
 def as_axes(axes: Any) -> tuple[Axis, ...]:
     """Return one axis or several as a tuple of plain ints and strings."""
     given = as_tuple(axes, "axes") if isinstance(axes, Iterable) and not _is_name(axes) else (axes,)
-    return tuple(str(a) if _is_name(a) else as_integer(a, "an axis with no name") for a in given)
+    return tuple(map(as_axis, given))
+
+
+def as_axis(axis: Any) -> Axis:
+    """Return an axis as a plain int or string."""
+    return str(axis) if _is_name(axis) else as_integer(axis, "an axis that is not a name")
 
 
 def _is_name(axis: object) -> bool:

@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
+from collectives.sharding.boxes import exact_sum
 from collectives.sharding.layout import Layout, check_layout
 from collectives.sharding.mesh import as_rank
 from collectives.sharding.stages import choose_stages
@@ -44,6 +45,13 @@ class Plan:
         steps = (stage.step(as_rank(rank)) for stage in self._stages)
         return [step for step in steps if step is not None]
 
+    def _minimum(self, rank: int | None = None) -> int | None:
+        """The elements that `rank`, or all ranks, need and lack. None where a sum is pending."""
+        if self.src._summed_axes or self.dst._summed_axes:
+            return None
+        (stage,) = self._stages
+        return exact_sum(stage.lacking if rank is None else stage.lacking[stage.old.ranks == rank])
+
     @cached_property
     def _stages(self) -> tuple[Stage, ...]:
         old, new = self._tilings()
@@ -51,20 +59,16 @@ class Plan:
         ranks = ranks[np.diff(ranks, prepend=-1) > 0]
         return choose_stages(Holdings(old, ranks), Holdings(new, ranks))
 
-    @property
-    def _has_term_dim(self) -> bool:
-        """Whether the stages see the array with an extra leading dim. A scalar needs one to cut."""
-        return bool(self.dst._summed_axes) or not self.shape
-
     def _tilings(self) -> tuple[Tiling, Tiling]:
         """Both tilings, with no sum pending in the second.
 
         Terms that stay pending move as if they were the rows of an extra dim. The target's other
-        partial axes cut each such row further, which leaves it all to their first rank.
+        partial axes cut each such row further, which leaves it all to their first rank. A scalar
+        gets the extra dim too, so that there is always a dim to cut.
         """
         src, dst = self.src, self.dst
         old, new = src._tiling(self.shape), dst._tiling(self.shape)
-        if not self._has_term_dim:
+        if self.shape and not new.summed_axes:
             return old, new
         same_grid = (src.mesh.shape, src.mesh._ranks) == (dst.mesh.shape, dst.mesh._ranks)
         kept = [axis for axis in new.summed_axes if same_grid and axis in old.summed_axes]

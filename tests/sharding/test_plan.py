@@ -57,7 +57,7 @@ def test_what_one_rank_sends_another_receives(move):
 @seeded(150)
 @given(moves())
 def test_replicas_serve_nearly_equal_numbers_of_ranks(move):
-    size, shape, src, dst = move
+    _, shape, src, dst = move
     plan = plan_redistribution(shape, src, dst)
     served = {}
     for rank in src.mesh.ranks:

@@ -1,0 +1,218 @@
+"""An array of which each rank holds one shard."""
+
+from collections.abc import Iterable
+from typing import Any, NoReturn
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from collectives.arrays import as_array, as_dtype
+from collectives.communicator import Communicator
+from collectives.placeholder import Placeholder
+from collectives.sharding.boxes import box_shape, format_box
+from collectives.sharding.errors import LayoutError, as_integer
+from collectives.sharding.layout import Layout, check_layout
+from collectives.sharding.mesh import Mesh
+from collectives.sharding.redistribute import move
+from collectives.sharding.replicas import check_replicas
+from collectives.sharding.shards import Local, empty_term, private_copy, view
+from collectives.sharding.watching import Move, announce
+
+
+class ShardedArray:
+    """One rank's handle on an array that a `Layout` cuts over a communicator.
+
+    Make one with `from_global`, `from_local` or `initialize`.
+    """
+
+    _comm: Communicator
+    _local: Local | None
+    _shape: tuple[int, ...]
+    _layout: Layout
+    _dtype: np.dtype[Any]
+
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        raise TypeError("make a ShardedArray with from_global, from_local or initialize")
+
+    @staticmethod
+    def from_global(
+        comm: Communicator,
+        array: ArrayLike | Placeholder,
+        layout: Layout,
+        *,
+        root: int | None = None,
+    ) -> "ShardedArray":
+        """Cut a whole array.
+
+        With no `root`, each rank slices its own copy and no call is made. With one, every rank of
+        `comm` calls and the root's copy is sent; the others give only a template, which may be a
+        `Placeholder`. Under a pending sum, the first term gets the values and the others zeros.
+        """
+        if array is None:
+            raise TypeError(
+                "every rank states the array's shape and dtype; "
+                "off the root, pass Placeholder(shape, dtype) in place of None"
+            )
+        whole = as_array(array, "array")
+        shape = checked_shape(comm, whole.shape, layout)
+        if root is not None:
+            source = Layout(Mesh(1, ranks=[_checked_root(root, comm)]), [None] * len(shape))
+            local = move(
+                comm, whole if comm.rank == root else None, whole.dtype, shape, source, layout
+            )
+        elif (box := layout.box(shape, comm.rank)) is None:
+            local = None
+        elif layout._holds_later_term(comm.rank):
+            local = empty_term(box_shape(box), whole.dtype)
+        else:
+            local = private_copy(view(whole, box))
+        return ShardedArray._adopt(comm, local, shape, layout, whole.dtype)
+
+    @staticmethod
+    def from_local(
+        comm: Communicator,
+        local: ArrayLike | Placeholder | None,
+        shape: Iterable[int],
+        layout: Layout,
+        *,
+        dtype: DTypeLike | None = None,
+    ) -> "ShardedArray":
+        """Take a copy of this rank's shard of an array of `shape`. No call is made.
+
+        A rank outside the mesh passes None, and must then give `dtype`.
+        """
+        lengths = checked_shape(comm, shape, layout)
+        shard = None if local is None else as_array(local, "local")
+        if dtype is not None:
+            stated = as_dtype(dtype)
+        elif shard is not None:
+            stated = shard.dtype
+        elif comm.rank not in layout.mesh:
+            raise TypeError(
+                f"rank {comm.rank} is outside {layout.mesh} and has no shard, so it needs dtype="
+            )
+        else:
+            stated = np.dtype(float)  # never used: the missing shard is refused below
+        result = ShardedArray._adopt(comm, None, lengths, layout, stated)
+        result.local = shard
+        return result
+
+    @staticmethod
+    def _adopt(
+        comm: Communicator,
+        local: Local | None,
+        shape: tuple[int, ...],
+        layout: Layout,
+        dtype: np.dtype[Any],
+    ) -> "ShardedArray":
+        """Wrap a shard that fits and that nobody else holds, with no check and no copy."""
+        self = object.__new__(ShardedArray)
+        self._comm, self._local, self._shape = comm, local, shape
+        self._layout, self._dtype = layout, dtype
+        return self
+
+    @property
+    def comm(self) -> Communicator:
+        """The communicator within which the mesh's ranks count."""
+        return self._comm
+
+    @property
+    def layout(self) -> Layout:
+        """How the array is cut."""
+        return self._layout
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of the whole array."""
+        return self._shape
+
+    @property
+    def ndim(self) -> int:
+        """The number of dims."""
+        return len(self._shape)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """The type of the elements."""
+        return self._dtype
+
+    @property
+    def local(self) -> Any:
+        """This rank's shard: a private, writable array in C order, or None outside the mesh.
+
+        In a dry run, a shard that depends on other ranks is a `Placeholder`. Assigning takes a
+        copy, of the same shape and dtype.
+        """
+        return self._local
+
+    @local.setter
+    def local(self, value: ArrayLike | Placeholder | None) -> None:
+        shard = None if value is None else as_array(value, "local")
+        self._check_shard(shard)
+        if shard is not self._local:  # `x.local += 1` assigns the shard to itself
+            self._local = None if shard is None else private_copy(shard)
+
+    def redistribute(self, layout: Layout) -> "ShardedArray":
+        """Return the same array under another layout. Every rank of `comm` calls this.
+
+        With no pending sum, a rank receives just the elements that it needs and lacks.
+        """
+        checked_shape(self._comm, self._shape, layout)
+        local = self._shard_under(layout)
+        result = ShardedArray._adopt(self._comm, local, self._shape, layout, self._dtype)
+        announce(Move(self, result))
+        return result
+
+    def to_global(self, check: bool = True) -> Any:
+        """Return the whole array, on every rank of `comm`. They all call this.
+
+        With `check`, replicas are compared first, and `MismatchError` names those that differ.
+        """
+        if check:
+            check_replicas(self._comm, self._local, self._dtype, self._shape, self._layout)
+        return self._shard_under(Layout(Mesh(self._comm.size), [None] * self.ndim))
+
+    def __array__(self, *args: object, **kwargs: object) -> NoReturn:
+        raise TypeError(
+            "a ShardedArray is not a numpy array; use .local for this rank's shard, "
+            "or call .to_global() on every rank for the whole"
+        )
+
+    def __repr__(self) -> str:
+        return f"ShardedArray({self._dtype}{list(self._shape)}, {self._layout})"
+
+    def _shard_under(self, layout: Layout) -> Local | None:
+        return move(self._comm, self._local, self._dtype, self._shape, self._layout, layout)
+
+    def _check_shard(self, shard: Local | None) -> None:
+        rank = self._comm.rank
+        box = self._layout.box(self._shape, rank)
+        given = "None" if shard is None else f"of shape {shard.shape}"
+        if box is None and shard is not None:
+            raise LayoutError(
+                f"rank {rank} is outside {self._layout.mesh}, so local must be None, not {given}"
+            )
+        if box is not None and (shard is None or shard.shape != box_shape(box)):
+            raise LayoutError(
+                f"under {self._layout}, rank {rank} holds {format_box(box)} of an array of shape "
+                f"{self._shape}, so local must be of shape {box_shape(box)}, not {given}"
+            )
+        if shard is not None and shard.dtype != self._dtype:
+            raise TypeError(
+                f"the array is {self._dtype}, but local is {shard.dtype}; convert it with astype"
+            )
+
+
+def checked_shape(comm: Communicator, shape: Iterable[int], layout: Layout) -> tuple[int, ...]:
+    """Return `shape` as a tuple, once it is known that `layout` fits both it and `comm`."""
+    if not isinstance(comm, Communicator):
+        raise TypeError(f"comm must be a Communicator, not {type(comm).__name__}")
+    check_layout(layout)
+    layout.mesh._check_within(comm.size)
+    return layout._fit(shape)
+
+
+def _checked_root(root: int, comm: Communicator) -> int:
+    if not 0 <= as_integer(root, "root") < comm.size:
+        raise ValueError(f"root is {root}, but the communicator has ranks 0 to {comm.size - 1}")
+    return root

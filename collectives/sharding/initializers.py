@@ -1,0 +1,104 @@
+"""Arrays of which each rank makes only its own shard."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from collectives.arrays import as_dtype
+from collectives.communicator import Communicator
+from collectives.sharding import philox
+from collectives.sharding.array import ShardedArray, checked_shape
+from collectives.sharding.boxes import Box, box_shape
+from collectives.sharding.layout import Layout
+from collectives.sharding.shards import empty_term
+
+_CONSTANTS = {"zeros": 0, "ones": 1}
+_RANDOM = ("uniform", "normal")
+_FLOATS = ("float16", "bfloat16", "float32", "float64")
+_CHUNK = 2**13  # elements drawn at once: the temporaries stay in the CPU's cache
+
+
+def initialize(
+    comm: Communicator,
+    kind: str,
+    shape: Iterable[int],
+    layout: Layout,
+    *,
+    seed: int | None = None,
+    dtype: DTypeLike = "float32",
+) -> ShardedArray:
+    """Make a sharded array whose values do not depend on the layout. No call is made.
+
+    `kind` is "zeros" or "ones", or with a `seed` "uniform" on [0, 1) or standard "normal". Seeded
+    values are the same in every release, on any CPU and with any version of numpy.
+    """
+    lengths = checked_shape(comm, shape, layout)
+    checked = check_draw(kind, seed, dtype)
+    if (box := layout.box(lengths, comm.rank)) is None:
+        local = None
+    elif layout._holds_later_term(comm.rank):
+        local = empty_term(box_shape(box), checked)
+    else:
+        local = draw_box(kind, lengths, box, seed=seed, dtype=checked)
+    return ShardedArray._adopt(comm, local, lengths, layout, checked)
+
+
+def check_draw(kind: str, seed: int | None, dtype: DTypeLike) -> np.dtype[Any]:
+    """Refuse what cannot be drawn, and return the dtype."""
+    kinds = (*_CONSTANTS, *_RANDOM)
+    if not isinstance(kind, str) or kind not in kinds:
+        raise ValueError(f"the kind of initial values must be one of {kinds}, not {kind!r}")
+    if isinstance(seed, bool) or not isinstance(seed, int | np.integer | None):
+        raise TypeError(f"seed must be an integer, not {seed!r}")
+    if seed is not None and seed < 0:
+        raise ValueError(f"seed cannot be negative, but it is {seed}")
+    checked = as_dtype(dtype)
+    if kind in _RANDOM and seed is None:
+        raise ValueError(f"{kind!r} needs seed=, the same on every rank, to make one array")
+    if kind in _RANDOM and checked.name not in _FLOATS:
+        raise TypeError(f"{kind!r} draws only {', '.join(_FLOATS)}, not {checked}")
+    return checked
+
+
+def draw_box(
+    kind: str,
+    shape: tuple[int, ...],
+    box: Box,
+    *,
+    seed: int | None,
+    dtype: DTypeLike,
+    name: str = "",
+) -> NDArray[Any]:
+    """The initial values in one box of an array of `shape`, from the stream of `seed` and `name`."""
+    checked = check_draw(kind, seed, dtype)
+    if kind in _CONSTANTS:
+        return np.full(box_shape(box), _CONSTANTS[kind], checked)
+    assert seed is not None
+    stream = philox.stream_of(kind, int(seed), name)
+    shard = np.empty(box_shape(box), checked)
+    flat = shard.reshape(-1)
+    for start in range(0, flat.size, _CHUNK):
+        stop = min(start + _CHUNK, flat.size)
+        indices = _flat_indices(shape, box, start, stop)
+        if kind == "uniform":
+            values = philox.uniform(stream, indices, ml_dtypes.finfo(checked).nmant + 1)
+        else:
+            values = philox.normal(stream, indices)
+        # A direct cast to 16 bits rounds once or twice, as the library's version has it.
+        with np.errstate(under="ignore"):
+            flat[start:stop] = values.astype(np.float32) if checked.itemsize == 2 else values
+    return shard
+
+
+def _flat_indices(shape: tuple[int, ...], box: Box, start: int, stop: int) -> NDArray[np.uint64]:
+    """The row-major indices, in the whole array, of the box's elements `start` to `stop`."""
+    rest = np.arange(start, stop, dtype=np.int64)
+    indices = np.zeros_like(rest)
+    for dim, length in reversed(list(enumerate(box_shape(box)))):
+        rest, offset = np.divmod(rest, length)
+        indices += (box[dim].start + offset) * math.prod(shape[dim + 1 :])
+    return indices.astype(np.uint64)

@@ -1,0 +1,81 @@
+"""Finding the first element in which ranks' results depart from a plain array."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from collectives.sharding import Layout, ShardedArray
+from collectives.sharding.boxes import Box, global_index
+from collectives.wording import format_ranks
+
+
+@dataclass(frozen=True)
+class Share:
+    """One rank's part of a result: `values` fill `box` of an array of `shape`."""
+
+    shape: tuple[int, ...]
+    box: Box
+    values: NDArray[Any]
+
+    @classmethod
+    def of(cls, result: Any) -> Self | None:
+        """This rank's part of a ShardedArray, or all of a plain array. Every rank calls this."""
+        if not isinstance(result, ShardedArray):
+            if result is None:
+                return None
+            values = np.array(result)
+            return cls(values.shape, tuple(slice(0, n) for n in values.shape), values)
+        layout = result.layout
+        if layout.partial:
+            result = result.redistribute(Layout(layout.mesh, layout.dims, splits=layout.splits))
+        box = layout.box(result.shape, result.comm.rank)
+        return None if box is None else cls(result.shape, box, result.local)
+
+
+def first_difference(
+    shares: Sequence[Share | None], expected: NDArray[Any], rtol: float | None, atol: float | None
+) -> str | None:
+    """Say how the ranks' `shares` differ from `expected`, or return None if they do not."""
+    present = {rank: share for rank, share in enumerate(shares) if share is not None}
+    if not present:
+        return "every rank returned None"
+    wrong: dict[int, tuple[tuple[int, ...], Any]] = {}
+    for rank, share in present.items():
+        if share.shape != expected.shape:
+            return f"on rank {rank} the shape is {share.shape}, but should be {expected.shape}"
+        close = _close(share, expected, rtol, atol)
+        if not close.all():
+            index = np.unravel_index(close.argmin(), close.shape)
+            wrong[rank] = global_index(share.box, index), share.values[index]
+    if not wrong:
+        return None
+    rank = min(wrong, key=lambda each: wrong[each][0])
+    where, value = wrong[rank]
+    others = sorted(set(wrong) - {rank})
+    also = f" (also wrong: {format_ranks(others)})" if others else ""
+    return f"rank {rank} has {value!s} at index {where}, but should have {expected[where]!s}{also}"
+
+
+def _close(
+    share: Share, whole: NDArray[Any], rtol: float | None, atol: float | None
+) -> NDArray[np.bool_]:
+    """Integers must be equal. Floats may differ as sums do that are taken in another order."""
+    expected = whole[(*share.box, ...)]
+    inexact = [dtype for dtype in (share.values.dtype, whole.dtype) if dtype.kind not in "biu"]
+    if not inexact and rtol is None and atol is None:
+        return np.asarray(share.values == expected)
+    if rtol is None:
+        rtol = max((float(ml_dtypes.finfo(dtype).eps) ** (2 / 3) for dtype in inexact), default=0)
+    with np.errstate(all="ignore"):
+        if atol is None:
+            # A sum that cancels keeps the error of its terms, so scale by a typical element.
+            sizes = np.abs(whole.astype(complex))
+            typical = sizes[np.isfinite(sizes) & (sizes > 0)]
+            atol = rtol * float(np.median(typical)) if typical.size else 0
+        wide = complex if "c" in (share.values.dtype.kind, whole.dtype.kind) else float
+        values, expected = share.values.astype(wide), expected.astype(wide)
+        return np.asarray(np.isclose(values, expected, rtol, atol, equal_nan=True))
