@@ -10,6 +10,7 @@ import numpy as np
 
 from collectives.arrays import Array
 from collectives.call import Call
+from collectives.watchers import Watcher
 
 __tracebackhide__ = True
 
@@ -47,6 +48,8 @@ class Backend(ABC):
     """Whether `Communicator` watches the buffers of i-forms, at the cost of copying them."""
     _is_dry: bool = False
     """The peers are absent: calls get no arrays, and their results are Placeholders."""
+    _watchers: tuple[Watcher, ...] = ()
+    """They see every call on the handle that `init()` makes of this backend."""
 
     @abstractmethod
     def start(self, call: Call, data: Array | None, out: Array | None) -> Work[Any]:

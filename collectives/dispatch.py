@@ -41,6 +41,8 @@ class Dispatcher:
         child = Dispatcher(backend, self.watchers, next(_group_numbers))
         child.guards = self.guards
         if event is not None:
+            if event.check_members is not None:
+                event.check_members(backend.world_ranks)
             event.created = child.number, backend.world_ranks
         return child
 

@@ -55,14 +55,14 @@ def init(
     world = ambient_world.get()
     if world is None:
         name = backend or os.environ.get("COLLECTIVES_BACKEND") or _default_backend()
-        world = AmbientWorld(name, _find_factory(name))
+        world = AmbientWorld(name, find_factory(name))
     elif backend not in (None, world.name):
         raise ValueError(
             f"backend={backend!r} was asked for, but this rank already runs on {world.name!r}; "
             "call init() with no backend"
         )
     opened = world.factory(check=check, ordered=ordered, timeout=timeout)
-    watchers = world.watchers
+    watchers = (*opened._watchers, *world.watchers) if opened._watchers else world.watchers
     if trace is not None and trace not in watchers:
         watchers = (*watchers, *as_watchers(trace, opened.world_ranks[opened.rank]))
     return Communicator._over(Dispatcher(opened, watchers))
@@ -101,7 +101,7 @@ def _default_backend() -> str:
 
 
 @functools.cache
-def _find_factory(name: str) -> Callable[..., Backend]:
+def find_factory(name: str) -> Callable[..., Backend]:
     from importlib.metadata import entry_points  # slow to import, and emulated ranks never ask
 
     installed = entry_points(group=ENTRY_POINTS)

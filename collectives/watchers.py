@@ -29,6 +29,8 @@ class Event:
     """For `group` and `split`: the new communicator's `group` and world ranks."""
     tamper: Callable[[Array], None] | None = None
     """A watcher may set this, to alter a copy of what the rank sends or else its result."""
+    check_members: Callable[[tuple[int, ...]], None] | None = None
+    """A watcher may set this to see the world ranks that `split` gives, and to refuse them."""
 
     @property
     def world_rank(self) -> int:

@@ -17,6 +17,9 @@ from collectives.watchers import Watcher
 from fakehccl.backend import NAME, FakeBackend
 from fakehccl.compute_threads import limit_for_new_thread, one_compute_thread
 from fakehccl.faults import Fault, Injector
+from fakehccl.hccl.cluster import Cluster, TableLike, as_table
+from fakehccl.hccl.limits import limits_of
+from fakehccl.hccl.state import place_on
 from fakehccl.runtime.isolation import NumpyRandom, PythonRandom
 from fakehccl.runtime.rank import Rank
 from fakehccl.runtime.switching import ENGINES, MOST_THREADS
@@ -35,6 +38,8 @@ def run(
     engine: str = "thread",
     seed: int | None = None,
     trace: Trace | None = None,
+    rank_table: TableLike | None = None,
+    chip: str | None = None,
     faults: Iterable[Fault] = (),
     return_exceptions: bool = False,
 ) -> list[Any]:
@@ -43,12 +48,15 @@ def run(
     Each rank gets a deep copy of `args`. On `engine="thread"` it also has its own thread-locals
     and its own state of `random` and `np.random`; "greenlet" shares those, and is quicker.
     A `seed` shuffles the order in which ranks run, the same way each time.
+    A `rank_table` sets the size and the servers; a `chip` refuses what that chip would.
 
     The first exception in a rank is raised as itself. With `return_exceptions`, each failed
     rank's exception takes the place of its result instead.
     """
     check_program(fn, args)
-    emulation = Emulation(size, engine=engine, seed=seed, trace=trace, faults=faults)
+    emulation = Emulation(
+        size, engine=engine, seed=seed, trace=trace, rank_table=rank_table, chip=chip, faults=faults
+    )
     emulation.run(lambda comm: fn(comm, *copy.deepcopy(args)))
     return emulation.outcomes() if return_exceptions else emulation.results()
 
@@ -69,6 +77,11 @@ def as_size(size: object) -> int:
     return count
 
 
+def as_cluster(size: object, rank_table: TableLike | None, chip: str | None) -> Cluster:
+    table = as_table(rank_table)
+    return Cluster.describe(as_size(table.size if table and size is None else size), table, chip)
+
+
 class Emulation:
     """One run, in steps, for the launcher and the plugin, which add state and word failures."""
 
@@ -79,9 +92,12 @@ class Emulation:
         engine: str = "thread",
         seed: int | None = None,
         trace: Trace | None = None,
+        rank_table: TableLike | None = None,
+        chip: str | None = None,
         faults: Iterable[Fault] = (),
     ) -> None:
-        size = as_size(size)
+        self.cluster = as_cluster(size, rank_table, chip)
+        size = self.cluster.size
         if not isinstance(engine, str) or engine not in ENGINES:
             raise ValueError(f"engine={engine!r} is unknown; use 'thread' or 'greenlet'")
         if engine == "thread" and size > MOST_THREADS:
@@ -92,8 +108,9 @@ class Emulation:
         self.world = World(size, ENGINES[engine], seed)
         self._injector = Injector(faults, self.world) if faults else None
         self._is_threaded = engine == "thread"
-        self.watchers: list[Watcher] = [self._injector] if self._injector else []
+        self.watchers: list[Watcher] = limits_of(self.cluster)
         """In the order in which they see a call. One that refuses it hides it from the rest."""
+        self.watchers += [self._injector] if self._injector else []
         self.watchers += as_watchers(trace, *range(size))
         self.generators = [PythonRandom(), NumpyRandom()] if self._is_threaded else []
 
@@ -104,6 +121,7 @@ class Emulation:
         def body(rank: Rank) -> Any:
             backend = FakeBackend(rank, world.channel, rank.index)
             ambient_world.set(AmbientWorld(NAME, lambda **options: backend, self.watchers))
+            place_on(self.cluster)
             with limit_for_new_thread() if self._is_threaded else nullcontext():
                 return program(Communicator._over(Dispatcher(backend, self.watchers)))
 

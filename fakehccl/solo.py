@@ -16,7 +16,10 @@ from collectives.dispatch import Dispatcher
 from collectives.registry import AmbientWorld, ambient_world
 from collectives.trace import as_watchers
 from fakehccl.backend import NAME, FakeBackend
-from fakehccl.emulation import as_size, check_program
+from fakehccl.emulation import as_cluster, check_program
+from fakehccl.hccl import state
+from fakehccl.hccl.cluster import TableLike
+from fakehccl.hccl.limits import limits_of
 from fakehccl.runtime.rank import current_rank
 from fakehccl.runtime.switching import InlineEngine
 from fakehccl.runtime.world import World
@@ -82,7 +85,10 @@ def create_backend(**options: object) -> Backend:
             "init() was called from a thread that is not a rank, while ranks are being emulated; "
             "make every call from the rank's own thread"
         )
-    return lone_backend(0, 1)[0]
+    cluster = state.lone.cluster
+    backend, _ = lone_backend(state.lone.rank, cluster.size)
+    backend._watchers = tuple(limits_of(cluster))
+    return backend
 
 
 @dataclass(frozen=True)
@@ -94,19 +100,26 @@ class DryRun:
 
 
 def dry_run(
-    fn: Callable[..., Any], size: int | None = None, rank: int = 0, *, args: Sequence[Any] = ()
+    fn: Callable[..., Any],
+    size: int | None = None,
+    rank: int = 0,
+    *,
+    args: Sequence[Any] = (),
+    rank_table: TableLike | None = None,
+    chip: str | None = None,
 ) -> DryRun:
     """Call `fn(comm, *args)` as `rank` of `size`, alone: its calls give Placeholders."""
     check_program(fn, args)
-    size = as_size(size)
-    rank = as_rank(rank, "rank", size)
-    backend, check_for_leaks = lone_backend(rank, size)
+    cluster = as_cluster(size, rank_table, chip)
+    rank = as_rank(rank, "rank", cluster.size)
+    backend, check_for_leaks = lone_backend(rank, cluster.size)
     trace = Trace()
-    watchers = as_watchers(trace, rank)
+    watchers = (*limits_of(cluster), *as_watchers(trace, rank))
 
     def main() -> Any:
         current_rank.set(None)
         ambient_world.set(AmbientWorld(NAME, lambda **options: backend, watchers))
+        state.place_on(cluster)
         return fn(Communicator._over(Dispatcher(backend, watchers)), *copy.deepcopy(args))
 
     result = contextvars.copy_context().run(main)

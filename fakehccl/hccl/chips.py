@@ -15,8 +15,10 @@ class Chip:
     name: str
     moves: tuple[str, ...]
     reduces: tuple[str, ...]
-    refused_ops: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    refused_ops: Mapping[str, tuple[str, ...]] = field(default_factory=dict, compare=False)
     limits_groups: bool = False
+    sorts_members: bool = True
+    """Whether `create_group` numbers a group's ranks in rising order, however they are listed."""
 
     def dtype_objection(self, dtype: str, op: str | None) -> str | None:
         """Say why this chip cannot move `dtype`, or reduce it by `op`; None if it can."""
@@ -75,7 +77,9 @@ CHIPS = {
         Chip("910", _MOVES, _910_REDUCES, limits_groups=True),
         Chip("910B", _910B_MOVES, _910B_REDUCES, _NO_PROD),
         Chip("910C", _910B_MOVES, _910B_REDUCES, _NO_PROD),
-        Chip("950", _910B_MOVES, (*_910B_REDUCES, "uint64", "float64"), _NO_PROD),
+        Chip(
+            "950", _910B_MOVES, (*_910B_REDUCES, "uint64", "float64"), _NO_PROD, sorts_members=False
+        ),
         Chip(
             "310P",
             _MOVES,

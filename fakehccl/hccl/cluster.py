@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from fakehccl.hccl.chips import Chip, find_chip
-from fakehccl.hccl.rank_table import RankTable, fill_servers
+from fakehccl.hccl.rank_table import MAX_RANKS, RankTable, fill_servers
 
 TableLike = RankTable | str | os.PathLike[str]
 
@@ -33,7 +33,9 @@ class Cluster:
             if table is None:
                 raise TypeError("give the number of ranks, or a rank table")
             size = table.size
-        size = whole_number("size", size, least=1)
+        size = integer("size", size, least=1)
+        if size > MAX_RANKS:
+            raise ValueError(f"the size is {size:,}, but a cluster has at most {MAX_RANKS:,} ranks")
         if table is not None and table.size != size:
             raise ValueError(
                 f"the size is {size}, but the rank table has {table.size} ranks; "
@@ -69,10 +71,10 @@ def as_table(table: TableLike | None) -> RankTable | None:
     return RankTable.load(table)
 
 
-def whole_number(name: str, value: int, *, least: int = 0) -> int:
+def integer(name: str, value: int, *, least: int | None = None) -> int:
     """Return the argument called `name` as an int, if it is one and not below `least`."""
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be an integer, not {value!r}")
-    if value < least:
+    if least is not None and value < least:
         raise ValueError(f"{name} must be at least {least}, not {value}")
     return operator.index(value)

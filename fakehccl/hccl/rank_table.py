@@ -108,7 +108,7 @@ class RankTable:
         return (self._devices, self._pods) == (other._devices, other._pods)
 
     def __hash__(self) -> int:
-        return hash(self._devices)
+        return hash((self.size, len(self._servers)))
 
     def __repr__(self) -> str:
         return f"<RankTable: size {self.size}, servers {len(self._servers)}>"

@@ -12,3 +12,7 @@ class Result(enum.IntEnum):
 
     def explain(self, cause: str) -> str:
         return f"{cause} [{self.name}, code {self.value}]"
+
+
+class HcclError(ValueError, RuntimeError):
+    """HCCL would refuse these arguments. MindSpore expects, and catches, a RuntimeError."""

@@ -1,0 +1,1 @@
+"""Frameworks on emulated ranks. Importing this package loads none of them."""
