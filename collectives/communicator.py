@@ -48,6 +48,10 @@ class Communicator:
         dispatcher.guards = False
         return self._over(dispatcher)
 
+    def _unwatched(self) -> Self:
+        """A handle for the library's own handshakes, which traces and faults do not see."""
+        return self._over(Dispatcher(self._dispatcher.backend))
+
     @property
     def rank(self) -> int:
         return self._dispatcher.backend.rank

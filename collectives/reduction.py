@@ -26,9 +26,9 @@ def fold(parts: Sequence[Array], op: str | None, out: Array) -> None:
         out[...] = parts[0]
         return
     with np.errstate(all="ignore"):
-        ufunc(parts[0], parts[1], out)
+        ufunc(parts[0], parts[1], out=out)
         for part in parts[2:]:
-            ufunc(out, part, out)
+            ufunc(out, part, out=out)
         if op == "avg":
             divide(out, len(parts))
 

@@ -1,0 +1,1 @@
+"""Frameworks' communication layers, built on any Communicator."""

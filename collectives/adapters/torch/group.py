@@ -1,0 +1,211 @@
+"""torch.distributed's ProcessGroup, served by a Communicator."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import ReduceOp
+
+from collectives.adapters.torch.pending import Work
+from collectives.adapters.torch.posting import Poster, Tensors
+from collectives.adapters.torch.private import GroupHooks, Store, never_compiled
+from collectives.communicator import Communicator
+from collectives.errors import UnsupportedError
+
+__tracebackhide__ = True
+
+NAME = "hccl"
+
+# Torch's stubs overload each method for its shorthands, which `Any` covers here.
+_Base: Any = dist.ProcessGroup
+
+
+class ProcessGroup(GroupHooks, _Base):  # type: ignore[misc]
+    """No method blocks: each posts its call and returns a Work."""
+
+    def __init__(self, comm: Communicator, store: Store, *, owns_comm: bool) -> None:
+        super().__init__(comm.rank, comm.size)
+        self.comm = comm._unguarded()
+        self._store = store
+        self._owns_comm = owns_comm
+        self._poster = Poster(self.comm)
+        self._name = ""
+        self._batch: list[Work] | None = None
+
+    def getBackendName(self) -> str:
+        return NAME
+
+    def getGroupName(self) -> str:
+        return self._name
+
+    def setGroupName(self, name: str) -> None:
+        self._name = name
+
+    def get_group_store(self) -> Store:
+        return self._store
+
+    def finish(self) -> None:
+        """Wait for the Works that nobody has waited on."""
+        self._poster.pending.finish_all()
+
+    def shutdown(self) -> None:
+        self.finish()
+        if self._owns_comm:
+            self.comm.close()
+
+    def abort(self) -> None:
+        self._poster.pending.drop_all()
+
+    @never_compiled
+    def allreduce(self, tensors: Any, opts: Any = ReduceOp.SUM) -> Work:
+        both = _listed(tensors)
+        return self._post("all_reduce", both, both, op=_op(opts))
+
+    @never_compiled
+    def allreduce_coalesced(self, tensors: Tensors, opts: Any = ReduceOp.SUM) -> Work:
+        return self._together([self.allreduce(tensor, opts) for tensor in tensors])
+
+    @never_compiled
+    def reduce(self, tensors: Any, opts: Any, op: Any = ReduceOp.SUM) -> Work:
+        both, root = _listed(tensors), _root(opts)
+        writes = both if root == self.comm.rank else []
+        return self._post("reduce", both, writes, op=getattr(opts, "reduceOp", op), root=root)
+
+    @never_compiled
+    def broadcast(self, tensors: Any, opts: Any = 0) -> Work:
+        both, root = _listed(tensors), _root(opts)
+        return self._post("broadcast", both if root == self.comm.rank else [], both, root=root)
+
+    @never_compiled
+    def allgather(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
+        parts = _listed(outputs)
+        return self._post("all_gather", _listed(inputs), parts, sizes=_counts(parts))
+
+    @never_compiled
+    def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
+        return self._post("all_gather", [input], [output])
+
+    @never_compiled
+    def allgather_coalesced(
+        self, outputs: list[Tensors], inputs: Tensors, opts: Any = None
+    ) -> Work:
+        pairs = zip(zip(*outputs, strict=True), inputs, strict=True)
+        return self._together([self.allgather(*pair) for pair in pairs])
+
+    @never_compiled
+    def all_gather_single_coalesced(
+        self, outputs: Tensors, inputs: Tensors, opts: Any = None
+    ) -> Work:
+        pairs = zip(outputs, inputs, strict=True)
+        return self._together([self.all_gather_single(*pair) for pair in pairs])
+
+    @never_compiled
+    def gather(self, outputs: Any, inputs: Any, opts: Any) -> Work:
+        return self._post("gather", _listed(inputs), _listed(outputs), root=_root(opts))
+
+    @never_compiled
+    def scatter(self, outputs: Any, inputs: Any, opts: Any) -> Work:
+        return self._post(
+            "scatter", _listed(inputs), _listed(outputs), parts=self.comm.size, root=_root(opts)
+        )
+
+    @never_compiled
+    def reduce_scatter(self, outputs: Any, inputs: Any, opts: Any = ReduceOp.SUM) -> Work:
+        parts = _listed(inputs)
+        return self._post(
+            "reduce_scatter", parts, _listed(outputs), op=_op(opts), sizes=_counts(parts)
+        )
+
+    @never_compiled
+    def reduce_scatter_single(
+        self, output: Tensor, input: Tensor, opts: Any = ReduceOp.SUM
+    ) -> Work:
+        return self._post("reduce_scatter", [input], [output], op=_op(opts))
+
+    @never_compiled
+    def reduce_scatter_single_coalesced(
+        self, outputs: Tensors, inputs: Tensors, opts: Any = ReduceOp.SUM
+    ) -> Work:
+        pairs = zip(outputs, inputs, strict=True)
+        return self._together([self.reduce_scatter_single(*pair, opts) for pair in pairs])
+
+    @never_compiled
+    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
+        sizes = {"send_sizes": _counts(inputs), "recv_sizes": _counts(outputs)}
+        return self._post("all_to_all", inputs, outputs, **sizes)
+
+    @never_compiled
+    def all_to_all_single(
+        self,
+        output: Tensor,
+        input: Tensor,
+        output_rows: Sequence[int],
+        input_rows: Sequence[int],
+        opts: Any = None,
+    ) -> Work:
+        sent, received = self._split(input, input_rows), self._split(output, output_rows)
+        return self._post("all_to_all", [input], [output], send_sizes=sent, recv_sizes=received)
+
+    alltoall_base = all_to_all_single
+    allgather_into_tensor_coalesced = all_gather_single_coalesced
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
+
+    @never_compiled
+    def barrier(self, opts: Any = None) -> Work:
+        return self._post("barrier", [], [])
+
+    @never_compiled
+    def send(self, tensors: Tensors, dst: int, tag: int) -> Work:
+        return self._post("send", tensors, [], dst=dst, tag=tag)
+
+    @never_compiled
+    def recv(self, tensors: Tensors, src: int, tag: int) -> Work:
+        return self._post("recv", [], tensors, src=src, tag=tag)
+
+    def recv_anysource(self, tensors: Tensors, tag: int) -> Work:
+        raise UnsupportedError(
+            "hccl has no receive from any source, whose result would depend on timing; pass src="
+        )
+
+    def begin_batch(self) -> None:
+        self._batch = []
+
+    def end_batch(self) -> Work:
+        works, self._batch = self._batch or [], None
+        return self._together(works)
+
+    def _post(self, kind: str, reads: Tensors, writes: Tensors, **options: Any) -> Work:
+        work = self._poster.post(kind, reads, writes, **options)
+        if self._batch is not None:
+            self._batch.append(work)
+        return work
+
+    def _together(self, works: list[Work]) -> Work:
+        return Work.of_all(self._poster.pending, works)
+
+    def _split(self, tensor: Tensor, rows: Sequence[int]) -> list[int]:
+        """How many elements each rank's part has. No rows means equal parts."""
+        rows = rows or [len(tensor) // self.comm.size] * self.comm.size
+        return [int(count) * math.prod(tensor.shape[1:]) for count in rows]
+
+
+def _listed(tensors: Any) -> Tensors:
+    """Torch passes a tensor, a list of them, or that list inside another."""
+    if isinstance(tensors, torch.Tensor):
+        return [tensors]
+    return list(tensors[0] if tensors and not isinstance(tensors[0], torch.Tensor) else tensors)
+
+
+def _counts(tensors: Tensors) -> list[int]:
+    return [tensor.numel() for tensor in tensors]
+
+
+def _op(opts: Any) -> Any:
+    return getattr(opts, "reduceOp", opts)
+
+
+def _root(opts: Any) -> Any:
+    return getattr(opts, "rootRank", opts)

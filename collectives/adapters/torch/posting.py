@@ -1,0 +1,80 @@
+"""Turns one of torch's calls into an i-form of a Communicator."""
+
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from collectives.adapters.torch.pending import Pending, Posted, Route, Work
+from collectives.adapters.torch.tensors import Landing, joined, view
+from collectives.communicator import Communicator
+from collectives.errors import UnsupportedError
+from collectives.placeholder import Placeholder
+
+__tracebackhide__ = True
+
+Tensors = Sequence[torch.Tensor]
+
+_OPS = {"SUM": "sum", "PRODUCT": "prod", "MAX": "max", "MIN": "min", "AVG": "avg"}
+
+
+class Poster:
+    """Posts the calls of one group on one rank."""
+
+    def __init__(self, comm: Communicator) -> None:
+        self.comm = comm
+        self.pending = Pending()
+        self._thread = threading.current_thread()
+
+    def post(
+        self, kind: str, reads: Tensors, writes: Tensors, *, parts: int = 1, **options: Any
+    ) -> Work:
+        """Start `kind` from the elements of `reads` into those of `writes`.
+
+        Torch asks only that counts agree, so shapes are dropped. A rank that reads nothing
+        states the input as `parts` times its result.
+        """
+        self._require_own_thread(kind)
+        reduces, route = "op" in options, None
+        with self.comm._dispatcher.turn(kind):
+            if "tag" in options:
+                route = Route(kind, options.get("dst", options.get("src")), options["tag"])
+                self.pending.require_distinct(route)
+                options["tag"] = route.folded_tag
+            if reduces:
+                options["op"] = _op_name(options["op"])
+            targets = [view(tensor, reduces=reduces, writes=True) for tensor in writes]
+            sources = [view(tensor, reduces=reduces, writes=False) for tensor in reads]
+        self.pending.finish_conflicts(sources, targets)
+
+        x = joined(sources) if sources else None
+        landing = Landing(targets, x if reads is writes else None) if targets else None
+        if landing is not None:
+            options["out"] = landing.array
+        if x is not None:
+            options["x"] = x
+        elif landing is not None and kind != "recv":
+            options["x"] = Placeholder((parts * landing.array.size,), landing.array.dtype)
+        posted = Posted(getattr(self.comm, f"i{kind}")(**options), sources, targets, landing)
+        self.pending.add(posted, route)
+        return Work(self.pending, [posted], list(writes))
+
+    def _require_own_thread(self, kind: str) -> None:
+        thread = threading.current_thread()
+        if thread is not self._thread:
+            raise UnsupportedError(
+                f"{kind} was called from the background thread {thread.name!r}, but hccl serves "
+                "only the thread that made the group; call it from there, and use dcp.save in "
+                "place of dcp.async_save"
+            )
+
+
+def _op_name(op: Any) -> str:
+    name = getattr(op, "op", op).name  # a ReduceOp, or the enum inside one
+    if name not in _OPS:
+        remedy = "multiply first, then SUM" if name == "PREMUL_SUM" else "all_gather, then combine"
+        raise UnsupportedError(
+            f"hccl has no ReduceOp.{name}; it has {', '.join(_OPS)}, or {remedy}"
+        )
+    return _OPS[name]

@@ -1,0 +1,111 @@
+"""Shows tensors to a Communicator as flat arrays, over their own memory where that can be."""
+
+from collections.abc import Sequence
+
+import ml_dtypes
+import numpy as np
+import torch
+
+from collectives.adapters.torch import private
+from collectives.arrays import Array
+from collectives.errors import UnsupportedError
+
+_NUMPY_NAMES = "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 float32 float64"
+_DTYPES = {
+    getattr(torch, name): np.dtype(name)
+    for name in [*_NUMPY_NAMES.split(), "complex64", "complex128"]
+} | {torch.bfloat16: np.dtype(ml_dtypes.bfloat16)}
+
+
+class _Memory:
+    """A tensor's elements as numpy's array interface gives them.
+
+    `Tensor.numpy()` would leave the storage unresizable, which breaks FSDP2, and numpy 1.26 takes
+    DLPack's memory as read-only.
+    """
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        width = tensor.element_size()
+        self.storage = tensor.untyped_storage()  # kept alive for as long as the array is
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (tensor.data_ptr(), False),
+            "typestr": f"|V{width}",
+            "shape": tuple(tensor.shape),
+            "strides": tuple(stride * width for stride in tensor.stride()),
+        }
+
+
+def view(tensor: torch.Tensor, *, reduces: bool, writes: bool) -> Array:
+    """An array over the tensor's memory, or a refusal that says why there can be none."""
+    tensor = private.awaited(tensor)
+    _require_plain(tensor)
+    dtype = _DTYPES.get(tensor.dtype)
+    if dtype is None:
+        if reduces:
+            raise UnsupportedError(f"hccl cannot reduce {tensor.dtype}; convert it to a wider type")
+        dtype = np.dtype(f"u{tensor.element_size()}")  # float8 and its kin travel as their bits
+    if tensor.numel() == 0:
+        return np.empty(0, dtype)
+    if tensor.is_conj() or tensor.is_neg():
+        if writes:
+            raise ValueError(
+                "a lazily conjugated or negated tensor cannot take a result; "
+                "pass tensor.resolve_conj().resolve_neg()"
+            )
+        tensor = tensor.resolve_conj().resolve_neg()
+    if tensor.untyped_storage().nbytes() == 0:
+        raise ValueError(
+            f"the storage of a tensor of shape {tuple(tensor.shape)} has been freed; "
+            "if it is a parameter under FSDP2, unshard its module first"
+        )
+    array = np.asarray(_Memory(tensor)).view(dtype).squeeze()
+    if writes and 0 in array.strides:
+        raise ValueError(
+            f"a tensor with strides {tensor.stride()} cannot take a result, as its elements share "
+            "memory; pass tensor.contiguous()"
+        )
+    return array
+
+
+def _require_plain(tensor: torch.Tensor) -> None:
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+        kind = "nested" if tensor.is_nested else "quantized" if tensor.is_quantized else "sparse"
+        raise UnsupportedError(f"hccl cannot move {kind} tensors; pass a plain, dense one")
+    if tensor.device.type != "cpu":
+        raise UnsupportedError(
+            f"this hccl moves only CPU tensors, and one is on {tensor.device}; pass tensor.cpu()"
+        )
+    if private.is_wrapper(tensor):
+        raise UnsupportedError(
+            f"hccl cannot move a {type(tensor).__name__}, which has no memory of its own; "
+            "pass the tensor inside it, such as a DTensor's to_local()"
+        )
+
+
+def joined(arrays: Sequence[Array]) -> Array:
+    """The arrays' elements one after another: a view of a lone array, if its strides allow."""
+    if len(arrays) == 1:
+        return arrays[0].reshape(-1)
+    return np.concatenate(arrays, axis=None, casting="no")
+
+
+class Landing:
+    """The flat array that takes a result: the tensor's own memory, or a stage on the way there."""
+
+    def __init__(self, targets: Sequence[Array], stage: Array | None = None) -> None:
+        first = targets[0]
+        is_flat = len(targets) == 1 and (first.ndim == 1 or first.flags.c_contiguous)
+        self._staged = () if is_flat else targets
+        if stage is not None:
+            self.array = stage
+        elif is_flat:
+            self.array = first.reshape(-1)
+        else:
+            self.array = np.empty(sum(target.size for target in targets), first.dtype)
+
+    def deliver(self) -> None:
+        start = 0
+        for target in self._staged:
+            target[...] = self.array[start : start + target.size].reshape(target.shape)
+            start += target.size

@@ -1,0 +1,140 @@
+"""What PyTorch keeps once in a process, and each emulated rank needs for itself.
+
+Grad mode, autocast and the stacks of modes are absent: they belong to a thread, as does a rank.
+"""
+
+import itertools
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from collectives import UnsupportedError
+from collectives.adapters.torch import private
+from fakehccl.runtime.isolation import ProcessState
+from fakehccl.runtime.switching import GreenletEngine
+from fakehccl.runtime.world import World
+
+__tracebackhide__ = True
+
+_identities = itertools.count(1)
+_running = {"identity": next(_identities)}
+
+
+def identity() -> int:
+    """A number that no other rank has had, in this run or an earlier one."""
+    return _running["identity"]
+
+
+class Slot(NamedTuple):
+    """One piece of state."""
+
+    get: Callable[[], Any]
+    set: Callable[[Any], object]
+    start: Callable[[Any], Any] = lambda callers: callers
+    """A rank's first value, given the caller's."""
+
+
+def _fresh(name: private.Name, make: Callable[[], object]) -> Slot:
+    return Slot(name.get, name.set, lambda _: make())
+
+
+def _flag(name: private.Name, at_import: object) -> Slot:
+    """A global of a module that may be imported later, or never."""
+    return _setting(lambda: name.get() if name.is_imported else at_import, name.set)
+
+
+def _setting(get: Callable[[], Any], set_: Callable[[Any], object]) -> Slot:
+    """Some setters warn or import, so call them only for a change."""
+    return Slot(get, lambda value: value == get() or set_(value))
+
+
+def _loss_handlers() -> dict[object, object]:
+    """What `loss_parallel` has put among DTensor's handlers, the rest of which stay shared."""
+    if not private.loss_handlers.is_imported:
+        return {}
+    active = private.op_handlers.get()
+    return {op: active[op] for op in private.loss_handlers.get() if op in active}
+
+
+def _set_loss_handlers(handlers: dict[object, object]) -> None:
+    active = private.op_handlers.get()
+    for op in _loss_handlers():
+        del active[op]
+    active.update(handlers)
+
+
+_attention = torch.backends.cuda  # the CPU's kernels obey these switches too
+_GENERATOR = Slot(torch.default_generator.get_state, torch.default_generator.set_state)
+
+SLOTS = [
+    Slot(identity, partial(_running.__setitem__, "identity"), lambda _: next(_identities)),
+    _GENERATOR,
+    Slot(partial(getattr, sys, "excepthook"), partial(setattr, sys, "excepthook")),
+    *(_fresh(name, make) for name, make in private.GROUP_STATE.items()),
+    *(_flag(name, value) for name, value in private.MODE_FLAGS.items()),
+    *(Slot(name.get, name.set, lambda hooks: hooks.copy()) for name in private.MODULE_HOOKS),
+    Slot(private.compile_region.get(), private.set_compile_region.get()),
+    _setting(_loss_handlers, _set_loss_handlers),
+    _setting(torch.get_default_dtype, torch.set_default_dtype),
+    _setting(torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
+    _setting(_attention.flash_sdp_enabled, _attention.enable_flash_sdp),
+    _setting(_attention.math_sdp_enabled, _attention.enable_math_sdp),
+    _setting(
+        lambda: (torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled()),
+        lambda both: torch.set_anomaly_enabled(*both),
+    ),
+]
+
+
+class TorchState(ProcessState):
+    """Each rank starts with the caller's settings and no groups."""
+
+    def __init__(self, seed_of: Callable[[int], int] | None = None) -> None:
+        """Without `seed_of`, each rank's generator starts from the caller's too."""
+        self._seed_of = seed_of
+
+    def capture(self, installed: object) -> list[Any]:
+        return [slot.get() for slot in SLOTS]
+
+    def install(self, saved: list[Any]) -> None:
+        for slot, value in zip(SLOTS, saved, strict=True):
+            slot.set(value)
+
+    def initial(self, rank: int, callers: list[Any]) -> list[Any]:
+        values = [slot.start(value) for slot, value in zip(SLOTS, callers, strict=True)]
+        if self._seed_of is not None:
+            seeded = torch.Generator().manual_seed(self._seed_of(rank))
+            values[SLOTS.index(_GENERATOR)] = seeded.get_state()
+        return values
+
+
+def isolate(world: World, state: TorchState) -> None:
+    """From now until the run ends, each rank of `world` has its own torch state."""
+    if isinstance(world.scheduler.engine, GreenletEngine):
+        raise UnsupportedError(
+            "PyTorch keeps grad mode and autograd's state by thread, which ranks on greenlets "
+            "share; use engine='thread'"
+        )
+    if not is_isolated(world):
+        world.shared[TorchState] = state
+        world.scheduler.isolate(state)
+
+
+def is_isolated(world: World) -> bool:
+    return TorchState in world.shared
+
+
+@contextmanager
+def temporary_state() -> Iterator[None]:
+    """Start as a new rank would, and put everything back afterwards."""
+    state = TorchState()
+    saved = state.capture(None)
+    state.install(state.initial(0, saved))
+    try:
+        yield
+    finally:
+        state.install(saved)

@@ -1,0 +1,85 @@
+"""The store of emulated ranks: in memory, and a rank that waits for a key lets the others run."""
+
+from datetime import timedelta
+from typing import Any
+
+from collectives import Communicator, UnsupportedError
+from collectives.adapters.torch.private import HashStore, Store
+from collectives.adapters.torch.stores import shared_state_error
+from fakehccl.adapters.torch.state import is_isolated
+from fakehccl.runtime.rank import Rank, current_rank
+
+__tracebackhide__ = True
+
+
+def open_store(comm: Communicator) -> Store:
+    if comm.size == 1 and current_rank.get() is None:
+        return HashStore()
+    rank = current_rank.get()
+    if rank is None or not (is_isolated(rank.world) or len(rank.world.ranks) == 1):
+        raise shared_state_error()
+    # C++ does not keep a Python store alive, so the world does.
+    stores = rank.world.shared.setdefault((SharedStore, comm.world_ranks), [])
+    if comm.rank == 0:
+        stores.append(SharedStore())
+    index = rank.local[SharedStore, comm.world_ranks] = (
+        rank.local.get((SharedStore, comm.world_ranks), -1) + 1
+    )
+    comm._unwatched().barrier()
+    store: Store = stores[index]
+    return store
+
+
+def _running_rank() -> Rank:
+    rank = current_rank.get()
+    if rank is None:
+        raise UnsupportedError(
+            "a background thread waited for the store of emulated ranks; use the rank's own thread"
+        )
+    return rank
+
+
+def _give_way() -> None:
+    """For loops that poll the store: go on only when no other rank can."""
+    answers = iter([False])
+    _running_rank().wait_until(lambda: next(answers, True), "polls the store")
+
+
+class SharedStore(Store):
+    def __init__(self) -> None:
+        super().__init__()
+        self._table = HashStore()
+
+    def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
+        if not self._table.check(keys):
+            doing = f"waits for {', '.join(map(repr, keys))} in the store"
+            _running_rank().wait_until(lambda: self._table.check(keys), doing)
+
+    def get(self, key: str) -> bytes:
+        self.wait([key])
+        return self._table.get(key)
+
+    def check(self, keys: list[str]) -> bool:
+        if not self._table.check(keys):
+            _give_way()
+        return self._table.check(keys)
+
+    def add(self, key: str, value: int) -> int:
+        if value == 0:
+            _give_way()
+        return self._table.add(key, value)
+
+    def set(self, key: str, value: Any) -> None:
+        self._table.set(key, value)
+
+    def compare_set(self, key: str, expected_value: Any, desired_value: Any) -> bytes:
+        return self._table.compare_set(key, expected_value, desired_value)
+
+    def delete_key(self, key: str) -> bool:
+        return self._table.delete_key(key)
+
+    def num_keys(self) -> int:
+        return self._table.num_keys()
+
+    def clone(self) -> "SharedStore":
+        return self
