@@ -21,6 +21,11 @@ def user_has_set_count() -> bool:
     return any(os.environ.get(name) for name in THREAD_COUNT_VARIABLES)
 
 
+def one_thread_variables() -> dict[str, str]:
+    """What limits the libraries that load later, unless the user has set a count."""
+    return {} if user_has_set_count() else dict.fromkeys(THREAD_COUNT_VARIABLES, "1")
+
+
 @contextmanager
 def one_compute_thread() -> Iterator[None]:
     """Limit the libraries that are loaded now, unless the user has set a count."""

@@ -1,0 +1,1 @@
+"""The `fakehccl` command: a module for each subcommand."""
