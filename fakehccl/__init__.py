@@ -1,10 +1,37 @@
 """An in-process fake of Huawei's HCCL: every rank of a job in one process, moving real data."""
 
-from fakehccl import manage
-from fakehccl.emulation import run
-from fakehccl.faults import Corrupt, Crash
-from fakehccl.hccl.rank_table import RankTable, RankTableError
-from fakehccl.hccl.singleton import Hccl
-from fakehccl.solo import dry_run
+from importlib import import_module
+from typing import TYPE_CHECKING
 
 __all__ = ["Corrupt", "Crash", "Hccl", "RankTable", "RankTableError", "dry_run", "manage", "run"]
+
+# Names load on first use. pytest imports this package for its plugin in every project, and must
+# not load numpy before a conftest.py has set the variables that numpy reads.
+_HOMES = {
+    "Corrupt": "faults",
+    "Crash": "faults",
+    "Hccl": "hccl.singleton",
+    "RankTable": "hccl.rank_table",
+    "RankTableError": "hccl.rank_table",
+    "dry_run": "solo",
+    "run": "emulation",
+}
+
+if TYPE_CHECKING:
+    from fakehccl import manage
+    from fakehccl.emulation import run
+    from fakehccl.faults import Corrupt, Crash
+    from fakehccl.hccl.rank_table import RankTable, RankTableError
+    from fakehccl.hccl.singleton import Hccl
+    from fakehccl.solo import dry_run
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        module = import_module(f"{__name__}.{_HOMES.get(name, name)}")
+        value = globals()[name] = getattr(module, name) if name in _HOMES else module
+        return value
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -1,0 +1,30 @@
+"""Runs tests that are marked `ranks` on emulated ranks, or on MPI under `--with-mpi`.
+
+pytest imports this in every project that has the package installed. So it loads nothing heavy,
+and the hooks that run tests are registered only once a test needs them.
+"""
+
+import pytest
+
+from fakehccl.pytest_plugin import marker, options
+from fakehccl.pytest_plugin.fixtures import PER_RANK_FIXTURES, comm, hccl, torch_distributed
+
+__all__ = ["comm", "hccl", "torch_distributed"]
+
+pytest_addoption = options.add_options
+pytest_generate_tests = marker.parametrize
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", marker.HELP)
+    options.check(config)
+
+
+def pytest_collection_finish(session: pytest.Session) -> None:
+    if any(map(_needs_ranks, session.items)):
+        session.config.pluginmanager.import_plugin("fakehccl.pytest_plugin.running")
+
+
+def _needs_ranks(item: pytest.Item) -> bool:
+    names = getattr(item, "fixturenames", ())
+    return marker.is_marked(item) or not PER_RANK_FIXTURES.isdisjoint(names)

@@ -1,0 +1,116 @@
+"""What one rank does in a test, on either backend: make its own fixtures, then call the test."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+from collections.abc import Callable, Generator, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from types import MethodType
+from typing import Any
+
+import pytest
+
+from collectives import Communicator
+from fakehccl.pytest_plugin.copying import own_copy
+from fakehccl.pytest_plugin.fixtures import PerRank
+
+__tracebackhide__ = True
+
+Substitutes = Mapping[int, Any]
+"""What a rank gets in place of a fixture's value, by the id of that value."""
+
+
+@dataclass(frozen=True)
+class Body:
+    """One call of a test function, as pytest or hypothesis would have made it."""
+
+    item: pytest.Function
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def run(self, comm: Communicator, substitutes: Substitutes) -> Any:
+        with ExitStack() as exits:
+            scope = RankScope(comm, exits, self.item.instance, substitutes)
+            for value in list(self.item.funcargs.values()):
+                if isinstance(value, PerRank):  # autouse and usefixtures are no arguments
+                    scope.own(value)
+            return scope.call(self.function, self.args, self.kwargs)
+
+
+class RankScope:
+    """One rank's values of a test's fixtures."""
+
+    def __init__(
+        self, comm: Communicator, exits: ExitStack, instance: object, substitutes: Substitutes
+    ) -> None:
+        self.comm = comm
+        self.exits = exits
+        self._values = dict(substitutes)
+        self._instance = instance
+        if instance is not None:
+            own = self._values[id(instance)] = copy.copy(instance)
+            for name, value in getattr(instance, "__dict__", {}).items():
+                vars(own)[name] = self.own(value)
+
+    def own(self, value: Any) -> Any:
+        """This rank's version of a value that pytest made once for the process."""
+        if isinstance(value, pytest.FixtureRequest):
+            return _RankRequest(value, self)
+        if isinstance(value, PerRank) and id(value) not in self._values:
+            self._values[id(value)] = value._make(self)
+        return own_copy(value, self._values)
+
+    def call(
+        self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        # pytest binds a class's fixtures to an instance other than the test's.
+        if inspect.ismethod(function) and isinstance(self._instance, type(function.__self__)):
+            function = MethodType(function.__func__, self.own(self._instance))
+        own_args = [self.own(value) for value in args]
+        return function(*own_args, **{name: self.own(value) for name, value in kwargs.items()})
+
+    def set_up(self, name: str, fixture: Callable[..., Any], kwargs: dict[str, Any]) -> Any:
+        """Run a user's fixture on this rank."""
+        made = self.call(fixture, (), kwargs)
+        if not inspect.isgeneratorfunction(fixture):
+            return made
+        for value in made:
+            self.at_end(lambda: _tear_down(name, made))
+            return value
+        pytest.fail(f"the fixture {name!r} did not yield a value", pytrace=False)
+
+    def at_end(self, finalizer: Callable[[], object]) -> None:
+        def finalize(kind: object, failure: BaseException | None, traceback: object) -> None:
+            try:
+                finalizer()
+            except Exception as error:
+                if failure is None or isinstance(failure, pytest.skip.Exception):
+                    raise
+                # Peers are elsewhere by now, so a closing barrier fails. It must not hide why.
+                failure.add_note(f"A fixture's teardown then raised {type(error).__name__}.")
+
+        self.exits.push(finalize)
+
+
+def _tear_down(name: str, fixture: Generator[Any, None, None]) -> None:
+    for _ in fixture:
+        pytest.fail(f"the fixture {name!r} has more than one yield", pytrace=False)
+
+
+class _RankRequest:
+    """pytest's `request`, as one rank sees it."""
+
+    def __init__(self, request: pytest.FixtureRequest, scope: RankScope) -> None:
+        self._request = request
+        self._scope = scope
+        self.addfinalizer = scope.at_end
+
+    def getfixturevalue(self, argname: str) -> Any:
+        return self._scope.own(self._request.getfixturevalue(argname))
+
+    def __getattr__(self, name: str) -> Any:
+        value = getattr(self._request, name)
+        return self._scope.own(value) if name in ("param", "instance") else value

@@ -1,0 +1,67 @@
+"""The fixtures that users request."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import pytest
+
+from fakehccl.pytest_plugin import options
+
+if TYPE_CHECKING:
+    from fakehccl.pytest_plugin.body import RankScope
+
+__tracebackhide__ = True
+
+PER_RANK_FIXTURES = frozenset({"comm", "torch_distributed"})
+
+
+class PerRank:
+    """What pytest holds for a fixture whose value each rank makes for itself, once it runs."""
+
+    def __init__(self, name: str, make: Callable[[RankScope], Any]) -> None:
+        self._name = name
+        self._make = make
+
+    def __getattr__(self, attribute: str) -> NoReturn:
+        if attribute.startswith("_"):
+            raise AttributeError(attribute)
+        raise AttributeError(
+            f"the fixture {self._name!r} has a value only on a rank. Mark the test with "
+            f"@pytest.mark.ranks, and name {self._name!r} as an argument of the test or fixture"
+        )
+
+    def __repr__(self) -> str:
+        return f"<{self._name} of each rank>"
+
+
+# Only the stand-ins last for the session. Each test, and each of hypothesis's examples, gets new
+# values, so hypothesis must not take these for function-scoped fixtures that its examples share.
+@pytest.fixture(scope="session")
+def comm() -> PerRank:
+    """In a test marked `ranks`, this rank's Communicator for a world of the test's own."""
+    return PerRank("comm", lambda scope: scope.comm)
+
+
+@pytest.fixture(scope="session")
+def torch_distributed() -> PerRank:
+    """In a test marked `ranks`, `torch.distributed` with its default group initialised."""
+    import torch.distributed
+
+    from fakehccl.adapters.torch import distributed
+
+    def initialise(scope: RankScope) -> Any:
+        scope.exits.enter_context(distributed(scope.comm))
+        return torch.distributed
+
+    return PerRank("torch_distributed", initialise)
+
+
+@pytest.fixture
+def hccl(pytestconfig: pytest.Config) -> Iterator[Any]:
+    """`Hccl()` as rank 0 of 1. Set `rank_id` and `rank_size`; all is restored after the test."""
+    from fakehccl import Hccl
+
+    with Hccl().override(chip=options.chip(pytestconfig)) as lone:
+        yield lone

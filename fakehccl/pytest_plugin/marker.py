@@ -1,0 +1,114 @@
+"""The `ranks` marker: one test for each count of ranks and each seed."""
+
+import inspect
+import operator
+from collections.abc import Iterator
+from typing import Any, NamedTuple, NoReturn
+
+import pytest
+
+from fakehccl.pytest_plugin import options
+
+NAME = "ranks"
+HELP = (
+    "ranks(*counts, engine='thread', chip=None): run the test on each of these numbers of ranks, "
+    "emulated or, with --with-mpi, on MPI"
+)
+
+_KEYWORDS = ("engine", "chip")
+_SIZE, _SEED = "_fakehccl_size", "_fakehccl_seed"
+
+
+class Job(NamedTuple):
+    """How one test is to run."""
+
+    size: int
+    seed: int | None
+    engine: str
+    chip: str | None
+
+
+def is_marked(item: pytest.Item) -> bool:
+    return item.get_closest_marker(NAME) is not None
+
+
+@pytest.hookimpl(trylast=True)  # the count and the seed then end the test's id
+def parametrize(metafunc: pytest.Metafunc) -> None:
+    mark = metafunc.definition.get_closest_marker(NAME)
+    has_marked_cases = any(mark.name == NAME for mark in _marks_of_cases(metafunc))
+    if mark is None and not has_marked_cases:
+        return
+    if mark is not None and not has_marked_cases:
+        counts = _counts(mark, metafunc.definition.name)
+        _vary(metafunc, _SIZE, {n: "1rank" if n == 1 else f"{n}ranks" for n in counts})
+    # A test for each seed, and not a loop in one: a replay must start from fresh fixtures.
+    if seeds := options.seeds(metafunc.config):
+        _vary(metafunc, _SEED, {seed: f"seed{seed}" for seed in seeds})
+
+
+def _vary(metafunc: pytest.Metafunc, name: str, ids: dict[int, str]) -> None:
+    metafunc.fixturenames.append(name)
+    metafunc.parametrize(name, list(ids), ids=list(ids.values()))
+
+
+def _marks_of_cases(metafunc: pytest.Metafunc) -> Iterator[Any]:
+    """The marks given as `pytest.param(..., marks=...)`."""
+    for mark in metafunc.definition.iter_markers("parametrize"):
+        cases = mark.args[1] if len(mark.args) > 1 else mark.kwargs.get("argvalues")
+        if isinstance(cases, list | tuple):  # to look into an iterator would use it up
+            for case in cases:
+                if type(case) is type(pytest.param()):
+                    yield from case.marks
+
+
+def job_of(item: pytest.Item) -> Job | None:
+    """None for a test without the marker. A test that cannot run on ranks fails here."""
+    mark = item.get_closest_marker(NAME)
+    if mark is None:
+        return None
+    _check_kind(item)
+    callspec = getattr(item, "callspec", None)
+    params, case_marks = (callspec.params, callspec.marks) if callspec else ({}, [])
+    case_mark = next((mark for mark in case_marks if mark.name == NAME), None)
+    mark = case_mark or mark
+    counts = _counts(mark, item.name)
+    if _SIZE in params and case_mark is None:
+        counts = [params[_SIZE]]
+    if len(counts) > 1:
+        _refuse(
+            item.name,
+            f"has the counts {counts}, but where single cases are marked, each takes one count",
+        )
+    return Job(
+        size=counts[0],
+        seed=params.get(_SEED, next(iter(options.seeds(item.config)), None)),
+        engine=mark.kwargs.get("engine", "thread"),
+        chip=mark.kwargs.get("chip", options.chip(item.config)),
+    )
+
+
+def _check_kind(item: pytest.Item) -> None:
+    if not isinstance(item, pytest.Function) or hasattr(item.cls, "defaultTestResult"):
+        _refuse(
+            item.name,
+            "works on plain test functions and methods; in a unittest.TestCase, call fakehccl.run",
+        )
+    function = getattr(getattr(item.obj, "hypothesis", None), "inner_test", item.obj)
+    if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
+        _refuse(item.name, "cannot run an async test; call asyncio.run inside a plain one")
+
+
+def _counts(mark: pytest.Mark, test: str) -> list[int]:
+    for keyword in mark.kwargs:
+        if keyword not in _KEYWORDS:
+            _refuse(test, f"has no option {keyword!r}; it takes counts, engine= and chip=")
+    if not mark.args:
+        _refuse(test, "needs at least one count, as in @pytest.mark.ranks(2, 4)")
+    for count in mark.args:
+        if isinstance(count, bool) or not hasattr(count, "__index__") or count < 1:
+            _refuse(test, f"was given {count!r}; list whole numbers from 1, as in ranks(2, 4)")
+    return list(dict.fromkeys(map(operator.index, mark.args)))
+
+
+def _refuse(test: str, problem: str) -> NoReturn:
+    pytest.fail(f"{test}: the ranks marker {problem}", pytrace=False)

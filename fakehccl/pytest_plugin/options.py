@@ -1,0 +1,73 @@
+"""The command line and the configuration file."""
+
+import argparse
+
+import pytest
+
+
+def add_options(parser: pytest.Parser) -> None:
+    group = parser.getgroup("fakehccl", "tests on several ranks")
+    group.addoption(
+        "--schedules",
+        dest="fakehccl_schedules",
+        type=_count,
+        metavar="K",
+        help="run each emulated `ranks` test under K seeds, each a different order of ranks",
+    )
+    group.addoption(
+        "--fakehccl-seed",
+        type=int,
+        metavar="S",
+        help="run each emulated `ranks` test under seed S; with --schedules, start from S",
+    )
+    chip_help = "refuse the dtypes, ops and groups that this Ascend chip refuses"
+    group.addoption("--fakehccl-chip", metavar="CHIP", help=chip_help)
+    parser.addini("fakehccl_chip", chip_help)
+    parser.addini(
+        "fakehccl_mpi_grace",
+        "seconds that a failed MPI process waits for the rest before it ends the job",
+        default="60",
+    )
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of seeds; use 1 or more")
+    return int(text)
+
+
+def check(config: pytest.Config) -> None:
+    """Refuse a bad value once, and not in every test."""
+    grace(config)
+    if (name := chip(config)) is not None:
+        from fakehccl.hccl.chips import find_chip
+
+        try:
+            find_chip(name)
+        except ValueError as error:
+            raise pytest.UsageError(str(error)) from None
+
+
+def uses_mpi(config: pytest.Config) -> bool:
+    """Both options are pytest-mpi's, which may be switched off."""
+    return bool(config.getoption("with_mpi", False) or config.getoption("only_mpi", False))
+
+
+def seeds(config: pytest.Config) -> range:
+    """Empty if ranks are to run in rank order, or on MPI, where the schedule is not ours."""
+    first, count = config.getoption("fakehccl_seed"), config.getoption("fakehccl_schedules")
+    if uses_mpi(config) or (first is None and count is None):
+        return range(0)
+    return range(first or 0, (first or 0) + (count or 1))
+
+
+def chip(config: pytest.Config) -> str | None:
+    return config.getoption("fakehccl_chip") or config.getini("fakehccl_chip") or None
+
+
+def grace(config: pytest.Config) -> float:
+    text = config.getini("fakehccl_mpi_grace")
+    try:
+        return float(text)
+    except ValueError:
+        raise pytest.UsageError(f"fakehccl_mpi_grace={text!r} is not a number of seconds") from None
