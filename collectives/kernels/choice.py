@@ -1,0 +1,143 @@
+"""The layouts of a kernel that was given no strategy."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import chain
+
+import numpy as np
+from numpy.typing import NDArray
+
+from collectives.kernels.rule import Rule, Shape, Strategy
+from collectives.kernels.solver import Cut, KernelLayouts, arrange, cuts_of, layout_of, solve
+from collectives.kernels.strategy import checked_cuts, valid_strategies
+from collectives.sharding.layout import Layout
+from collectives.sharding.mesh import Mesh
+from collectives.sharding.plan import plan_redistribution
+
+
+@dataclass(frozen=True)
+class Held:
+    """How an input stands before the kernel. One with no layout can take any, free of charge."""
+
+    layout: Layout | None = None
+    itemsize: int = 1
+    is_plain: bool = False
+
+
+@lru_cache(maxsize=1024)
+def choose(rule: Rule, held: tuple[Held, ...], itemsize: int, size: int) -> KernelLayouts:
+    """Keep layouts that already agree, or else take the strategy that moves least."""
+    rule.check_more(None, size)
+    kept = _kept(rule, _placed(held))
+    if kept is not None and not any(
+        each.is_plain and any(layout.cut_axes)
+        for each, layout in zip(held, kept.inputs, strict=True)
+    ):
+        return kept
+
+    def traffic(layouts: KernelLayouts) -> int:
+        moved = plan_redistribution(rule.output.shape, layouts._computed, layouts.output).total
+        return moved * itemsize + sum(
+            plan_redistribution(term.shape, each.layout, layout).total * each.itemsize
+            for term, each, layout in zip(rule.inputs, held, layouts.inputs, strict=True)
+            if each.layout is not None
+        )
+
+    def merit(strategy: Strategy) -> tuple[int, ...]:
+        cuts = checked_cuts(rule, strategy, size).values()
+        return (math.prod(cuts), *cuts)
+
+    strategies = sorted(valid_strategies(rule, size), key=merit, reverse=True)
+    candidates = (solve(rule, strategy, size) for strategy in strategies)
+    costs: dict[KernelLayouts, int] = {}
+    # Last comes slicing a plain array to fit an uneven neighbour, which can beat every strategy.
+    for layouts in chain(candidates, [kept] if kept else []):
+        costs[layouts] = traffic(layouts)
+        if costs[layouts] == 0:
+            break
+    return min(costs, key=costs.__getitem__)
+
+
+@lru_cache(maxsize=1024)
+def follow(
+    rule: Rule, annotated: tuple[tuple[int, Layout], ...], held: tuple[Held, ...], size: int
+) -> KernelLayouts:
+    """Follow the annotated layouts, and then the others. Where two conflict, the earlier wins."""
+    rule.check_more(None, size)
+    mesh = annotated[0][1].mesh
+    restated = [
+        (index, _restate(layout, rule.inputs[index].shape, mesh))
+        for index, layout in (*annotated, *_placed(held))
+    ]
+    return _adopt(rule, mesh, [(index, each) for index, each in restated if each is not None])
+
+
+def _placed(held: Sequence[Held]) -> list[tuple[int, Layout]]:
+    return [(index, each.layout) for index, each in enumerate(held) if each.layout is not None]
+
+
+def _kept(rule: Rule, placed: Sequence[tuple[int, Layout]]) -> KernelLayouts | None:
+    """Layouts in which every placed input has the boxes that it has now, if there are any."""
+    for mesh in dict.fromkeys(layout.mesh for _, layout in placed):
+        restated = [
+            (index, same)
+            for index, layout in placed
+            if (same := _restate(layout, rule.inputs[index].shape, mesh)) is not None
+        ]
+        layouts = _adopt(rule, mesh, restated)
+        if sum(layouts.inputs[index] == same for index, same in restated) == len(placed):
+            return layouts
+    return None
+
+
+def _adopt(rule: Rule, mesh: Mesh, given: Sequence[tuple[int, Layout]]) -> KernelLayouts:
+    """Cut each factor as the first input that has it does, where the rule allows that."""
+    cuts = {factor: Cut() for factor, _ in rule.whole}
+    for index, layout in given:
+        term = rule.inputs[index]
+        for factor, cut in zip(term.factors, cuts_of(layout, term.shape), strict=True):
+            if factor is None or factor in cuts:
+                continue
+            taken = {axis for other in cuts.values() for axis in other.axes}
+            fits = all(cut.fits(other.shape[dim]) for other, dim in rule.dims_of(factor))
+            cuts[factor] = cut if fits and taken.isdisjoint(cut.axes) else Cut()
+    return arrange(rule, mesh, cuts)
+
+
+def _restate(layout: Layout, shape: Shape, mesh: Mesh) -> Layout | None:
+    """The layout on `mesh` that gives its ranks the same boxes, with no pending sum, if any."""
+    cuts = cuts_of(layout, shape)
+    if layout.mesh == mesh:
+        return layout_of(mesh, shape, cuts)
+    positions = [layout.mesh._position(rank) for rank in mesh.ranks]
+    if None in positions:
+        return None
+    coords = np.unravel_index(np.array(positions), layout.mesh.shape) if layout.mesh.ndim else ()
+    for dim, cut in enumerate(cuts):
+        pieces = _piece_numbers(layout.mesh, cut.axes, coords, mesh.size)
+        axes = _axes_that_number(mesh, pieces)
+        if axes is None or mesh._count(axes) != layout.mesh._count(cut.axes):
+            return None
+        cuts[dim] = Cut(axes, cut.edges)
+    return layout_of(mesh, shape, cuts)
+
+
+def _piece_numbers(
+    mesh: Mesh, axes: Sequence[int], coords: Sequence[NDArray[np.intp]], count: int
+) -> NDArray[np.intp]:
+    """Which piece each of `count` ranks holds, given their coords, of a dim that `axes` cut."""
+    numbers = np.zeros(count, dtype=np.intp)
+    for axis in axes:
+        numbers = numbers * mesh.shape[axis] + coords[axis]
+    return numbers
+
+
+def _axes_that_number(mesh: Mesh, pieces: NDArray[np.intp]) -> tuple[int, ...] | None:
+    """The axes that would give the ranks of `mesh` these pieces, major first, if there are any."""
+    # One step along a major axis passes more pieces than one along a minor axis.
+    steps = {a: pieces[mesh._strides[a]] for a in range(mesh.ndim) if mesh.shape[a] > 1}
+    axes = tuple(sorted((a for a in steps if steps[a]), key=lambda axis: -steps[axis]))
+    coords = tuple(np.indices(mesh.shape).reshape(mesh.ndim, mesh.size))
+    return axes if np.array_equal(_piece_numbers(mesh, axes, coords, mesh.size), pieces) else None

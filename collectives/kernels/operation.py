@@ -1,0 +1,88 @@
+"""All that a kernel is, once its shapes and attributes are known: a rule and local functions."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from collectives.kernels.rule import Rule
+from collectives.sharding.boxes import Box
+
+Array = NDArray[Any]
+DType = np.dtype[Any]
+
+
+@dataclass(frozen=True)
+class Boxes:
+    """Which part of each array one rank works on."""
+
+    inputs: tuple[Box, ...]
+    output: Box
+
+
+@dataclass(frozen=True)
+class Operation:
+    """A kernel for given shapes and attributes. Its functions see shards, never a communicator."""
+
+    rule: Rule
+    # forward(*inputs) gives this rank's term of the output.
+    forward: Callable[..., Any]
+    # backward(grad, *inputs) gives this rank's term of each input's gradient. None stands for 0.
+    backward: Callable[..., Sequence[Any]] | None
+    # The output's dtype from those of the inputs, for ranks that have no values to compute with.
+    # It may refuse them. None leaves it to `forward`, and has those ranks take `likely_dtype`.
+    dtype: Callable[..., DType] | None = np.result_type
+    # Whether the local functions also take `boxes=`.
+    wants_boxes: bool = False
+    # rows_read(*inputs) counts the reads of each row of input 0, whose gradient is then sparse.
+    rows_read: Callable[..., Array] | None = None
+    # Whether input 0, if it is a Parameter, takes the output as its new value.
+    updates_parameter: bool = False
+    # Why input 0 cannot be a Parameter made from a full array, if it cannot.
+    refuses_full_parameter: str | None = None
+
+
+def is_floating(dtype: DType) -> bool:
+    """Whether `dtype` is a real floating type, and so can have a gradient."""
+    return dtype.kind == "f" or dtype == ml_dtypes.bfloat16
+
+
+def inexact_dtype(*dtypes: DType) -> DType:
+    """The dtype of a quotient of arrays of `dtypes`."""
+    dtype = np.result_type(*dtypes)
+    return np.dtype(np.float64) if dtype.kind in "biu" else dtype
+
+
+def likely_dtype(*dtypes: DType) -> DType:
+    """The inputs' dtypes, promoted. Integers beside floats are taken for indices, and left out."""
+    return np.result_type(*([dtype for dtype in dtypes if dtype.kind not in "biu"] or dtypes))
+
+
+def widened(x: Array) -> Array:
+    """`x` in a floating type of at least 32 bits, in which sums and squares do not overflow."""
+    return x.astype(np.result_type(inexact_dtype(x.dtype), np.float32), copy=False)
+
+
+def unbroadcast(grad: Array, like: Array) -> Array:
+    """Sum `grad` over the dims along which `like` was broadcast."""
+    added = grad.ndim - like.ndim
+    stretched = [added + dim for dim, length in enumerate(like.shape) if length == 1]
+    return np.asarray(grad.sum(axis=(*range(added), *stretched))).reshape(like.shape)
+
+
+def checked_dims(kernel: str, argument: str, given: Any, ndim: int) -> tuple[int, ...]:
+    """Return one dim or several, which may count from the end, as distinct indices from 0."""
+    dims = tuple(given) if np.iterable(given) else (given,)
+    if not all(isinstance(dim, int | np.integer) and not isinstance(dim, bool) for dim in dims):
+        raise TypeError(f"{kernel}: {argument} must be made of integers, not {given!r}")
+    if not all(-ndim <= dim < ndim for dim in dims):
+        raise ValueError(
+            f"{kernel}: {argument}={given} is out of range for an array of {ndim} dims"
+        )
+    indices = tuple(int(dim) % ndim for dim in dims)
+    if len(set(indices)) < len(indices):
+        raise ValueError(f"{kernel}: {argument}={given} names a dim twice")
+    return indices

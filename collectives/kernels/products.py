@@ -1,0 +1,43 @@
+"""The matrix product."""
+
+from dataclasses import replace
+
+from collectives.kernels.kernel import kernel
+from collectives.kernels.notation import read_rule
+from collectives.kernels.operation import Array, Operation, unbroadcast
+from collectives.kernels.rule import Shape
+
+
+@kernel(inputs=2)
+def matmul(
+    a: Shape,
+    b: Shape,
+    *,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+    reduce_scatter: bool = False,
+) -> Operation:
+    """`a @ b` over the last two dims, with batch dims broadcast as in numpy.
+
+    The mesh's order is batch, m, k, n, whatever is transposed. Cutting k costs an all-reduce, or
+    with `reduce_scatter=True` a reduce-scatter that leaves the rows cut by m and then k.
+    """
+    left, right = "k m" if transpose_a else "m k", "n k" if transpose_b else "k n"
+    text = f"... {left}, ... {right} -> ... m n"
+    rule = read_rule("matmul", text, {"a": a, "b": b}, order="... m k n")
+    if reduce_scatter:
+        rule = replace(rule, scattered_dim=len(rule.output.shape) - 2)
+
+    def forward(a: Array, b: Array) -> Array:
+        return _transposed(a, transpose_a) @ _transposed(b, transpose_b)
+
+    def backward(grad: Array, a: Array, b: Array) -> list[Array]:
+        for_a = _transposed(grad @ _transposed(b, not transpose_b), transpose_a)
+        for_b = _transposed(_transposed(a, not transpose_a) @ grad, transpose_b)
+        return [unbroadcast(for_a, a), unbroadcast(for_b, b)]
+
+    return Operation(rule, forward, backward)
+
+
+def _transposed(x: Array, wanted: bool) -> Array:
+    return x.swapaxes(-1, -2) if wanted else x

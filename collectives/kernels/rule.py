@@ -1,0 +1,65 @@
+"""A kernel's rule: which dims of its inputs and its output are the same factor."""
+
+from dataclasses import dataclass
+
+Shape = tuple[int, ...]
+Strategy = tuple[tuple[int, ...], ...]
+
+
+class StrategyError(RuntimeError):
+    """A strategy does not fit its kernel, its inputs' shapes or the number of ranks."""
+
+
+@dataclass(frozen=True)
+class Term:
+    """One array of a rule. A dim whose factor is None is never cut."""
+
+    name: str
+    shape: Shape
+    factors: tuple[str | None, ...]
+    # The lengths of the pieces of dim 0, where the kernel dictates them.
+    row_pieces: tuple[int, ...] | None = None
+
+    def label(self, dim: int) -> str:
+        """A dim as a message names it."""
+        return f"dim {dim} of {self.name}"
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A rule for inputs of known shapes. A factor that the output lacks is summed."""
+
+    kernel: str
+    inputs: tuple[Term, ...]
+    output: Term
+    # Every factor, in the order of the mesh's axes.
+    factors: tuple[str, ...]
+    # The factors that cannot be cut, each with the reason.
+    whole: tuple[tuple[str, str], ...] = ()
+    # The dim of the output over which the sum is scattered, instead of being left on every rank.
+    scattered_dim: int | None = None
+
+    @property
+    def summed(self) -> tuple[str, ...]:
+        """The factors that the output lacks."""
+        return self.lacking(self.output)
+
+    def lacking(self, term: Term) -> tuple[str, ...]:
+        """The factors that `term` does not have."""
+        return tuple(factor for factor in self.factors if factor not in term.factors)
+
+    def dims_of(self, factor: str) -> list[tuple[Term, int]]:
+        """Wherever `factor` appears, inputs first."""
+        terms = (*self.inputs, self.output)
+        return [(t, dim) for t in terms for dim, each in enumerate(t.factors) if each == factor]
+
+    def strategy_of(self, cuts: dict[str, int]) -> Strategy:
+        """Spell each factor's number of pieces as MindSpore does."""
+        return tuple(tuple(cuts[f] if f else 1 for f in term.factors) for term in self.inputs)
+
+    def check_more(self, strategy: Strategy | None, size: int) -> None:
+        """Refuse what factors alone cannot rule out. A kernel with a rule of its own adds to it."""
+
+    def refusal(self, strategy: object, reason: str) -> StrategyError:
+        """The error for a strategy that this rule does not allow."""
+        return StrategyError(f"{self.kernel} cannot use strategy {strategy}: {reason}")

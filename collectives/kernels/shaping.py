@@ -1,0 +1,73 @@
+"""Kernels that rearrange an array's elements."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from collectives.kernels.kernel import kernel
+from collectives.kernels.notation import numbered, read_rule
+from collectives.kernels.operation import Operation, checked_dims
+from collectives.kernels.rule import Rule, Shape, Term
+from collectives.sharding.boxes import box_shape
+from collectives.sharding.errors import as_shape
+
+
+@kernel(inputs=1)
+def transpose(x: Shape, perm: Sequence[int] | None = None) -> Operation:
+    """The dims in the order `perm`, or by default reversed. Each takes its cut along."""
+    every = range(len(x))
+    order = checked_dims("transpose", "perm", every[::-1] if perm is None else perm, len(x))
+    if len(order) != len(x):
+        raise ValueError(f"transpose: perm={perm} must name each of the {len(x)} dims of x")
+    back = [order.index(dim) for dim in every]
+    return Operation(
+        read_rule("transpose", f"{numbered('d', every)} -> {numbered('d', order)}", {"x": x}),
+        lambda x: x.transpose(order),
+        lambda grad, x: [grad.transpose(back)],
+    )
+
+
+@kernel(inputs=1)
+def reshape(x: Shape, shape: int | Sequence[int]) -> Operation:
+    """The same elements, in C order, in another shape. One length may be -1.
+
+    Of a group of dims that is merged or split, only the leading one can be cut.
+    """
+    return Operation(
+        _reshape_rule(x, _resolved(x, shape)),
+        lambda x, boxes: x.reshape(box_shape(boxes.output)),
+        lambda grad, x, boxes: [grad.reshape(x.shape)],
+        wants_boxes=True,
+    )
+
+
+def _resolved(old: Shape, wanted: int | Sequence[int]) -> Shape:
+    lengths = as_shape(wanted, "reshape's shape", least=-1)
+    try:
+        return np.broadcast_to(False, old).reshape(lengths).shape
+    except ValueError as error:
+        raise ValueError(f"reshape: x has shape {old}, and numpy says: {error}") from None
+
+
+def _reshape_rule(old: Shape, new: Shape) -> Rule:
+    """Give a shared factor to each pair of dims that has as many elements before it in both."""
+    leading_old, leading_new = _dims_by_elements_before(old), _dims_by_elements_before(new)
+    shared = {leading_new[count]: dim for count, dim in leading_old.items() if count in leading_new}
+    factors = tuple(f"d{dim}" for dim in range(len(old)))
+    output = tuple(factors[shared[dim]] if dim in shared else None for dim in range(len(new)))
+    reason = f"from {old} to {new} only the leading dim of each merged or split group can be cut"
+    return Rule(
+        "reshape",
+        (Term("x", old, factors),),
+        Term("the output", new, output),
+        factors,
+        whole=tuple((factor, reason) for factor in factors if factor not in output),
+    )
+
+
+def _dims_by_elements_before(shape: Shape) -> dict[int, int]:
+    """Dims of length 1 lead nothing, and an empty array has nothing to cut."""
+    if 0 in shape:
+        return {}
+    return {math.prod(shape[:dim]): dim for dim, length in enumerate(shape) if length > 1}

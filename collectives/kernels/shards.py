@@ -1,0 +1,81 @@
+"""Runs a local function on this rank's shards, or skips it where there are no values."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from collectives.kernels.operation import Array, DType
+from collectives.kernels.rule import Shape
+from collectives.placeholder import Placeholder
+from collectives.sharding.array import ShardedArray
+from collectives.sharding.boxes import box_shape
+from collectives.sharding.layout import Layout
+
+
+@dataclass(frozen=True)
+class Spec:
+    """A sharded array that is still to be computed. A message calls it `name`."""
+
+    shape: Shape
+    layout: Layout
+    dtype: DType
+    name: str = "the result"
+    # Whether computed values keep their own dtype, so that `dtype` is for want of values only.
+    dtype_is_a_guess: bool = False
+
+    @classmethod
+    def like(cls, x: ShardedArray) -> "Spec":
+        """Another array such as `x`."""
+        return cls(x.shape, x.layout, x.dtype)
+
+
+def compute_all(
+    specs: Sequence[Spec], fn: Callable[..., Sequence[Any]], *inputs: ShardedArray
+) -> list[ShardedArray]:
+    """Make an array for each spec from `fn(*shards)`, with no call. All must be on one mesh."""
+    comm = inputs[0].comm
+    shards = [x.local for x in inputs]
+    arrays = [read_only(shard) for shard in shards if isinstance(shard, np.ndarray)]
+    has_values = len(arrays) == len(shards)
+    values = fn(*arrays) if has_values else [None] * len(specs)
+    results = []
+    for spec, value in zip(specs, values, strict=True):
+        local: Array | Placeholder | None = None
+        if (box := spec.layout.box(spec.shape, comm.rank)) is not None:
+            shape = box_shape(box)
+            local = as_shard(value, shape, spec) if has_values else Placeholder(shape, spec.dtype)
+        dtype = spec.dtype if local is None else local.dtype
+        results.append(ShardedArray._adopt(comm, local, spec.shape, spec.layout, dtype))
+    return results
+
+
+def compute(spec: Spec, fn: Callable[..., Any], *inputs: ShardedArray) -> ShardedArray:
+    """`compute_all` for a function with one result."""
+    return compute_all([spec], lambda *shards: [fn(*shards)], *inputs)[0]
+
+
+def laid_out(x: ShardedArray, layout: Layout) -> ShardedArray:
+    """`x` in `layout`. It is not copied if it is so already."""
+    return x if x.layout == layout else x.redistribute(layout)
+
+
+def read_only(array: Array) -> Array:
+    """A view through which a local function cannot change its input."""
+    view = array.view()
+    view.flags.writeable = False
+    return view
+
+
+def as_shard(value: Any, shape: Shape, spec: Spec) -> Array:
+    """A private copy in C order of what a local function returned, once it has `shape`."""
+    if value is None:
+        raise TypeError(f"{spec.name} is None; the local function must return an array")
+    shard = np.array(value, dtype=None if spec.dtype_is_a_guess else spec.dtype, order="C")
+    if shard.shape != shape:
+        raise ValueError(
+            f"{spec.name} has shape {shard.shape} on this rank, but by the rule its shard has "
+            f"shape {shape}, of {spec.shape} in all; the rule and the local function disagree"
+        )
+    return shard

@@ -1,0 +1,118 @@
+"""From a rule and the cuts of its factors to the layouts of inputs, output and gradients."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import lru_cache
+
+import numpy as np
+
+from collectives.kernels.rule import Rule, Strategy, Term
+from collectives.kernels.strategy import checked_cuts
+from collectives.sharding.layout import Layout, shortest_spelling
+from collectives.sharding.mesh import Mesh
+from collectives.sharding.tiling import Tiling
+
+
+@dataclass(frozen=True)
+class KernelLayouts:
+    """The layouts in which a kernel works, all on one mesh.
+
+    `inputs` has one for each input, and `output` is the result's, with its sums resolved.
+    `gradients` are those of the inputs' gradients as the ranks compute them: each has a pending
+    sum over the cut factors that its input lacks, and never over the repeat axis.
+    """
+
+    inputs: tuple[Layout, ...]
+    output: Layout
+    gradients: tuple[Layout, ...]
+    # The output as the ranks compute it, before its sums are resolved.
+    _computed: Layout = field(repr=False)
+
+    @property
+    def mesh(self) -> Mesh:
+        """The cut factors in order of first appearance, then the repeat axis."""
+        return self.output.mesh
+
+
+@dataclass(frozen=True)
+class Cut:
+    """The mesh axes that cut a factor, and where its pieces begin and end, if that matters."""
+
+    axes: tuple[int, ...] = ()
+    edges: tuple[int, ...] | None = None
+
+    def fits(self, length: int) -> bool:
+        """Whether a dim of `length` can be cut in the same proportions.
+
+        Only `reshape` has a factor whose dims differ in length.
+        """
+        if self.edges is None or self.edges[-1] == length:
+            return True
+        return all(edge * length % self.edges[-1] == 0 for edge in self.edges)
+
+    def pieces(self, length: int) -> tuple[int, ...] | None:
+        """The lengths of the pieces of a dim that this cut fits."""
+        if self.edges is None or length == 0:
+            return None
+        return tuple(np.diff([edge * length // self.edges[-1] for edge in self.edges]).tolist())
+
+
+@lru_cache(maxsize=1024)
+def solve(rule: Rule, strategy: Strategy, size: int) -> KernelLayouts:
+    """Check `strategy`, and lay the kernel out on `size` ranks."""
+    counts = {factor: n for factor, n in checked_cuts(rule, strategy, size).items() if n > 1}
+    repeats = size // math.prod(counts.values())
+    shape = [*counts.values(), repeats] if repeats > 1 or not counts else counts.values()
+    return arrange(rule, Mesh(shape), {f: Cut((axis,)) for axis, f in enumerate(counts)})
+
+
+def arrange(rule: Rule, mesh: Mesh, cuts: Mapping[str, Cut]) -> KernelLayouts:
+    """Lay the kernel out on `mesh`. A factor that `cuts` does not have is whole."""
+
+    def axes_of(factors: Iterable[str]) -> tuple[int, ...]:
+        return tuple(axis for factor in factors for axis in cuts.get(factor, Cut()).axes)
+
+    def lay(term: Term, partial: tuple[int, ...] = ()) -> Layout:
+        by_dim = [cuts.get(factor or "", Cut()) for factor in term.factors]
+        if term.row_pieces:
+            by_dim[0] = Cut(by_dim[0].axes, tuple(np.cumsum((0, *term.row_pieces)).tolist()))
+        return layout_of(mesh, term.shape, by_dim, partial)
+
+    summed = axes_of(rule.summed)
+    output = lay(rule.output)
+    if rule.scattered_dim is not None:
+        scattered = output._tiling(rule.output.shape).cut(rule.scattered_dim, summed)
+        output = layout_of(mesh, rule.output.shape, _cuts_in(scattered))
+    return KernelLayouts(
+        inputs=tuple(lay(term) for term in rule.inputs),
+        output=output,
+        gradients=tuple(lay(term, axes_of(rule.lacking(term))) for term in rule.inputs),
+        _computed=lay(rule.output, summed),
+    )
+
+
+def layout_of(
+    mesh: Mesh, shape: tuple[int, ...], cuts: list[Cut], partial: tuple[int, ...] = ()
+) -> Layout:
+    """The layout with a cut for each dim, and with only those splits that make a difference."""
+    dims = [shortest_spelling(cut.axes) for cut in cuts]
+    usual = Layout(mesh, dims, partial=partial)
+    splits = {
+        dim: pieces
+        for dim, (cut, plain) in enumerate(zip(cuts, cuts_of(usual, shape), strict=True))
+        if (pieces := cut.pieces(shape[dim])) and pieces != plain.pieces(shape[dim])
+    }
+    return Layout(mesh, dims, partial=partial, splits=splits) if splits else usual
+
+
+def cuts_of(layout: Layout, shape: tuple[int, ...]) -> list[Cut]:
+    """How `layout` cuts each dim, less the axes of size 1."""
+    return _cuts_in(layout._tiling(shape))
+
+
+def _cuts_in(tiling: Tiling) -> list[Cut]:
+    return [
+        Cut(tuple(axis for axis in axes if tiling.mesh.shape[axis] > 1), tuple(edges.tolist()))
+        for axes, edges in zip(tiling.cut_axes, tiling.edges, strict=True)
+    ]
