@@ -1,0 +1,76 @@
+"""Gradients that are still being added up."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import reduce
+
+import numpy as np
+
+from collectives.kernels.execution import row_layout
+from collectives.kernels.shards import Spec, compute, laid_out
+from collectives.sharding.array import ShardedArray
+from collectives.sharding.layout import Layout
+
+
+class SparseGradient(ShardedArray):
+    """The gradient of a table that only lookups read. It is held dense, as a dry run needs shapes.
+
+    `reads` counts the lookups of each row: a row that was read may still have a gradient of 0.
+    """
+
+    reads: ShardedArray
+
+
+@dataclass(frozen=True)
+class PendingGradient:
+    """A gradient as a sum of terms, one for each layout.
+
+    Terms are added on the rank that made them, and move only when the total is wanted. So the
+    micro-batches of a step cost one reduction between them.
+    """
+
+    terms: tuple[ShardedArray, ...]
+    # The counts of `SparseGradient.reads`, likewise in terms, or None if the gradient is dense.
+    reads: tuple[ShardedArray, ...] | None = None
+
+    def __add__(self, other: "PendingGradient") -> "PendingGradient":
+        terms = _gathered(self.terms + other.terms)
+        if self.reads is None or other.reads is None:
+            return PendingGradient(terms)
+        return PendingGradient(terms, _gathered(self.reads + other.reads))
+
+    def dense(self, layout: Layout) -> ShardedArray:
+        """The total, in `layout` less its pending sums. Every rank calls this."""
+        return _total(self.terms, layout)
+
+    def resolve(self, layout: Layout) -> ShardedArray:
+        """As `dense`, but a private copy, and with the rows that were read if it is sparse."""
+        total = self.dense(layout)
+        result = compute(Spec.like(total), lambda shard: shard, total)
+        if self.reads is None:
+            return result
+        sparse = object.__new__(SparseGradient)
+        vars(sparse).update(vars(result), reads=_total(self.reads, row_layout(layout, total.shape)))
+        return sparse
+
+
+def _gathered(terms: Iterable[ShardedArray]) -> tuple[ShardedArray, ...]:
+    by_layout: dict[Layout, ShardedArray] = {}
+    for term in terms:
+        earlier = by_layout.get(term.layout)
+        by_layout[term.layout] = term if earlier is None else _plus(earlier, term)
+    return tuple(by_layout.values())
+
+
+def _total(terms: Iterable[ShardedArray], layout: Layout) -> ShardedArray:
+    resolved = without_sums(layout)
+    return reduce(_plus, (laid_out(term, resolved) for term in terms))
+
+
+def _plus(a: ShardedArray, b: ShardedArray) -> ShardedArray:
+    return compute(Spec.like(a), np.add, a, b)
+
+
+def without_sums(layout: Layout) -> Layout:
+    """`layout` with copies along the axes that have a pending sum."""
+    return Layout(layout.mesh, layout.dims, splits=layout.splits) if layout.partial else layout
