@@ -1,0 +1,152 @@
+"""Answers MindSpore's questions about ranks and groups from `fakehccl.manage`."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from types import SimpleNamespace
+from typing import Any
+
+from mindspore import runtime
+from mindspore.communication import _comm_helper, comm_func, management
+from mindspore.graph.api import _pynative_executor
+from mindspore.mint.distributed import distributed
+from mindspore.ops.function import comm_func as ops_comm_func
+from mindspore.parallel._auto_parallel_context import auto_parallel_context
+
+from fakehccl.adapters.mindspore.refusals import Patch, refuse_while_compiling
+from fakehccl.hccl import manage, state
+
+
+def hccl_name(group: str) -> str:
+    """The world's name follows the backend that `init` was given."""
+    return manage.WORLD if group == _comm_helper.GlobalComm.WORLD_COMM_GROUP else group
+
+
+class _Manager:
+    """Takes the place of the C++ CollectiveManager, which every Python helper ends in."""
+
+    def get_instance(self) -> "_Manager":
+        return self
+
+    def initialized(self) -> bool:
+        return True
+
+    def wait_all_comm_init(self) -> bool:
+        return True  # a group is ready when create_group returns
+
+    def get_rank_id(self, group: str) -> int:
+        refuse_while_compiling()
+        return manage.get_rank_id(hccl_name(group))
+
+    def get_local_rank_id(self, group: str) -> int:
+        refuse_while_compiling()
+        return manage.get_local_rank_id(hccl_name(group))
+
+    def get_group_size(self, group: str) -> int:
+        refuse_while_compiling()
+        # The compiler makes groups out of Python's sight, and puts their size in their name.
+        compiled = re.fullmatch(r"([1-9][0-9]*)-[0-9]+", group)
+        if compiled and group not in state.current().groups:
+            return int(compiled[1])
+        return manage.get_rank_size(hccl_name(group))
+
+    def get_local_group_size(self, group: str) -> int:
+        return manage.get_local_rank_size(hccl_name(group))
+
+    def get_world_rank_from_group_rank(self, group: str, rank: int) -> int:
+        return manage.get_world_rank_from_group_rank(hccl_name(group), rank)
+
+    def get_group_rank_from_world_rank(self, rank: int, group: str) -> int:
+        return manage.get_group_rank_from_world_rank(rank, hccl_name(group))
+
+    def get_group_ranks(self, group: str) -> list[int]:
+        return list(manage.members_of(hccl_name(group)))
+
+    def get_group_map(self) -> dict[str, list[int]]:
+        return {name: self.get_group_ranks(name) for name in (manage.WORLD, *_OwnGroups(list))}
+
+    def get_comm_name(self, group: str) -> str:
+        manage.members_of(hccl_name(group))
+        return group
+
+    def create_group(self, group: str, ranks: list[int], options: object) -> bool:
+        manage.create_group(group, len(ranks), ranks)
+        return True
+
+    def destroy_group(self, group: str) -> None:
+        manage.destroy_group(group)
+
+
+class _OwnGroups(Mapping[str, Any]):
+    """MindSpore's record of the groups of its process, made a view of the running rank's."""
+
+    def __init__(self, present: Callable[[tuple[int, ...]], Any]) -> None:
+        self._present = present
+
+    def __getitem__(self, name: str) -> Any:
+        rank = state.current()
+        if rank.groups[name].creator != rank.rank:
+            raise KeyError(name)
+        return self._present(rank.groups[name].members)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter([name for name in state.current().groups if name in self])
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def __setitem__(self, name: str, value: object) -> None:
+        """The manager has recorded it already."""
+
+    def __delitem__(self, name: str) -> None:
+        """The manager has removed it already."""
+
+    def clear(self) -> None:
+        for name in self:
+            manage.destroy_group(name)
+
+
+class _NeverHits(dict[str, int]):
+    """For a cache of ranks or sizes, which would give one rank's answer to the next."""
+
+    def __contains__(self, key: object) -> bool:
+        return False
+
+
+def _device_num() -> int:
+    context = auto_parallel_context()
+    return int(context.get_device_num()) if context.get_device_num_is_set() else 1
+
+
+def _nothing(*args: object) -> None:
+    """For set-up and shutdown of hardware that is not there."""
+
+
+def patches() -> Iterator[Patch]:
+    yield state, "framework_size", _device_num
+    for module in (_comm_helper, ops_comm_func):
+        yield module, "CollectiveManager", _Manager()
+    compiler_groups = SimpleNamespace(hccl_groups=_nothing, set_hccl_groups=_nothing)
+    yield _comm_helper, "ParallelCommManager", SimpleNamespace(get_instance=lambda: compiler_groups)
+    # MindSpore's own hook for a stub misses local sizes and members, and garbles destroy_group.
+    yield _comm_helper, "_HCCL_TEST_AVAILABLE", False
+    yield _comm_helper.GlobalComm, "INITED", True
+    yield _comm_helper.GlobalComm, "BACKEND", "hccl"
+    yield _comm_helper.GlobalComm, "WORLD_COMM_GROUP", manage.WORLD
+    yield _comm_helper._ExistingGroup, "ITEMS", _OwnGroups(list)
+    positions = _OwnGroups(lambda members: {rank: i for i, rank in enumerate(members)})
+    yield _comm_helper._ExistingGroup, "GROUP_RANKS", positions
+    for module, prefix in ((comm_func, "GROPU"), (ops_comm_func, "GROPU"), (distributed, "GROUP")):
+        yield module, f"_{prefix}_SIZE_CACHE", _NeverHits()
+        yield module, f"_{prefix}_RANK_CACHE", _NeverHits()
+
+    # Users may hold `init` and `release` already, so patch what they call.
+    yield management, "context", SimpleNamespace(get_context={"device_target": "Ascend"}.get)
+    for name in ("init_hccl", "init_cluster", "finalize_hccl", "is_initialized", "_set_envs"):
+        yield management, name, _nothing
+    for name in ("_check_hccl", "_check_parallel_envs", "_set_elegant_exit_handle"):
+        yield management, name, _nothing
+    for module in (ops_comm_func, distributed):
+        yield module, "_finalize_collective", _nothing
+    # Barriers end in this, which logs an error on a CPU.
+    for module in (ops_comm_func, runtime):
+        yield module, "synchronize", _pynative_executor.sync
