@@ -251,6 +251,8 @@ class Communicator:
         """Release this handle. It does not wait for other ranks, and never finalizes MPI."""
         if not self._dispatcher.is_closed:
             self._dispatcher.is_closed = True
+            for group in filter(None, self._dispatcher.kept_groups.values()):
+                group.close()
             self._dispatcher.backend.close()
 
     def __enter__(self) -> Self:

@@ -28,17 +28,20 @@ _group_numbers = itertools.count(1)
 class Dispatcher:
     """What one `Communicator` handle knows besides its backend."""
 
-    __slots__ = ("backend", "guards", "is_closed", "number", "watchers")
+    __slots__ = ("backend", "guards", "is_closed", "kept_groups", "number", "watchers")
 
     def __init__(self, backend: Backend, watchers: Sequence[Watcher] = (), number: int = 0) -> None:
         self.backend = backend
-        self.watchers = watchers
+        self.watchers = list(watchers)
         self.number = number
         self.guards = backend.checks_buffers
         self.is_closed = False
+        self.kept_groups: dict[bytes, Any] = {}
+        """The communicators that the library made for its own use. They close with this one."""
 
     def child(self, backend: Backend, event: Event | None) -> Dispatcher:
-        child = Dispatcher(backend, self.watchers, next(_group_numbers))
+        child = Dispatcher(backend, (), next(_group_numbers))
+        child.watchers = self.watchers  # one list, so that a watcher added later sees all groups
         child.guards = self.guards
         if event is not None:
             if event.check_members is not None:
