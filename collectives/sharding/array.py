@@ -6,17 +6,20 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from collectives.arguments import as_rank
 from collectives.arrays import as_array, as_dtype
 from collectives.communicator import Communicator
 from collectives.placeholder import Placeholder
 from collectives.sharding.boxes import box_shape, format_box
-from collectives.sharding.errors import LayoutError, as_integer
+from collectives.sharding.errors import LayoutError
 from collectives.sharding.layout import Layout, check_layout
 from collectives.sharding.mesh import Mesh
 from collectives.sharding.redistribute import move
 from collectives.sharding.replicas import check_replicas
 from collectives.sharding.shards import Local, empty_term, private_copy, view
 from collectives.sharding.watching import Move, announce
+
+__tracebackhide__ = True
 
 
 class ShardedArray:
@@ -48,21 +51,16 @@ class ShardedArray:
         `comm` calls and the root's copy is sent; the others give only a template, which may be a
         `Placeholder`. Under a pending sum, the first term gets the values and the others zeros.
         """
-        if array is None:
-            raise TypeError(
-                "every rank states the array's shape and dtype; "
-                "off the root, pass Placeholder(shape, dtype) in place of None"
-            )
         whole = as_array(array, "array")
         shape = checked_shape(comm, whole.shape, layout)
         if root is not None:
-            source = Layout(Mesh(1, ranks=[_checked_root(root, comm)]), [None] * len(shape))
+            source = Layout(Mesh(1, ranks=[as_rank(root, "root", comm.size)]), [None] * len(shape))
             local = move(
                 comm, whole if comm.rank == root else None, whole.dtype, shape, source, layout
             )
         elif (box := layout.box(shape, comm.rank)) is None:
             local = None
-        elif layout._holds_later_term(comm.rank):
+        elif layout._holds_later_term(comm.rank) and not isinstance(whole, Placeholder):
             local = empty_term(box_shape(box), whole.dtype)
         else:
             local = private_copy(view(whole, box))
@@ -210,9 +208,3 @@ def checked_shape(comm: Communicator, shape: Iterable[int], layout: Layout) -> t
     check_layout(layout)
     layout.mesh._check_within(comm.size)
     return layout._fit(shape)
-
-
-def _checked_root(root: int, comm: Communicator) -> int:
-    if not 0 <= as_integer(root, "root") < comm.size:
-        raise ValueError(f"root is {root}, but the communicator has ranks 0 to {comm.size - 1}")
-    return root

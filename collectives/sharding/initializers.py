@@ -73,7 +73,7 @@ def draw_box(
     dtype: DTypeLike,
     name: str = "",
 ) -> NDArray[Any]:
-    """The initial values in one box of an array of `shape`, from the stream of `seed` and `name`."""
+    """The values in one box of an array of `shape`, from the stream of `seed` and `name`."""
     checked = check_draw(kind, seed, dtype)
     if kind in _CONSTANTS:
         return np.full(box_shape(box), _CONSTANTS[kind], checked)
@@ -85,13 +85,18 @@ def draw_box(
         stop = min(start + _CHUNK, flat.size)
         indices = _flat_indices(shape, box, start, stop)
         if kind == "uniform":
-            values = philox.uniform(stream, indices, ml_dtypes.finfo(checked).nmant + 1)
+            values = philox.uniform(stream, indices, fraction_bits(checked) + 1)
         else:
             values = philox.normal(stream, indices)
         # A direct cast to 16 bits rounds once or twice, as the library's version has it.
         with np.errstate(under="ignore"):
             flat[start:stop] = values.astype(np.float32) if checked.itemsize == 2 else values
     return shard
+
+
+def fraction_bits(dtype: np.dtype[Any]) -> int:
+    """How many bits follow the binary point in a float or complex dtype, bfloat16 too."""
+    return int(ml_dtypes.finfo(dtype).nmant)  # type: ignore[no-untyped-call, unused-ignore]
 
 
 def _flat_indices(shape: tuple[int, ...], box: Box, start: int, stop: int) -> NDArray[np.uint64]:

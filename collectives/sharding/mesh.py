@@ -15,6 +15,9 @@ from collectives.sharding.errors import LayoutError, as_integer, as_integers, as
 Axis = int | str
 Axes = Axis | Sequence[Axis]
 
+# A plan keeps a few integers for each rank.
+_MOST_RANKS = 2**24
+
 
 class _Grouping(Protocol):
     """The little that a mesh needs of a communicator."""
@@ -235,6 +238,10 @@ def _checked_names(names: Iterable[str] | None, shape: tuple[int, ...]) -> tuple
 
 def _checked_ranks(ranks: Iterable[Any] | None, shape: tuple[int, ...]) -> range | tuple[int, ...]:
     size = math.prod(shape)
+    if size > _MOST_RANKS:
+        raise LayoutError(
+            f"a mesh of shape {shape} has {size:,} ranks, past the limit of {_MOST_RANKS:,}"
+        )
     if ranks is None:
         return range(size)
     grid = np.array(as_tuple(ranks, "ranks"), dtype=object)

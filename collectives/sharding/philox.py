@@ -47,7 +47,7 @@ def philox(counter: Sequence[Words], key: Sequence[int]) -> tuple[Words, Words, 
 
 
 def uniform(stream: Sequence[int], indices: Words, bits: int) -> Floats:
-    """Multiples of `2**-bits` in [0, 1). A float of that precision holds them, so none becomes 1."""
+    """Multiples of `2**-bits` in [0, 1). A float of that precision holds them, so none is 1."""
     return _fraction(_random_bits(stream, indices)[0], bits)
 
 

@@ -13,7 +13,7 @@ from collectives.sharding.tiling import Tiling
 from collectives.wording import format_ranks
 
 # Past these, the middle is left out: a picture is for the eye.
-_MOST_ROWS, _MOST_COLUMNS, _MOST_TERMS, _MOST_RUNS = 16, 8, 4, 4
+_MOST_ROWS, _MOST_COLUMNS, _MOST_TERMS = 16, 8, 4
 _GAP = "..."
 
 
@@ -49,11 +49,5 @@ def _cell(holders: Integers) -> str:
     """The holders of each term of one piece, a term to a line."""
     terms = _shown(len(holders), _MOST_TERMS)
     return "\n+ ".join(
-        _GAP if term is None else brief_ranks(holders[term].tolist()) for term in terms
+        _GAP if term is None else format_ranks(holders[term].tolist()) for term in terms
     )
-
-
-def brief_ranks(ranks: Sequence[int]) -> str:
-    """`format_ranks`, less the middle of a long list."""
-    runs = format_ranks(sorted(ranks)).split(", ")
-    return ", ".join(_GAP if run is None else runs[run] for run in _shown(len(runs), _MOST_RUNS))

@@ -23,6 +23,8 @@ from collectives.sharding.shards import (
 from collectives.sharding.steps import Kind, Step
 from collectives.sharding.subgroups import subgroup
 
+__tracebackhide__ = True
+
 # A training loop repeats its moves, and emulated ranks share what is common to them all.
 _cached_plan = lru_cache(maxsize=128)(plan_redistribution)
 _cached_steps = lru_cache(maxsize=512)(Plan._steps)
@@ -42,9 +44,9 @@ def move(
     shard = np.empty(0, dtype) if local is None else local
     for index, stage in enumerate(plan._stages):
         step = steps[index] if steps else None
-        with subgroup(comm, stage, step) as group:
-            if step is not None:
-                shard = _RUN[step.kind](group, step, reshaped(shard, box_shape(step.old_box)))
+        group = subgroup(comm, stage, step)
+        if step is not None:
+            shard = _RUN[step.kind](group, step, reshaped(shard, box_shape(step.old_box)))
     box = dst.box(shape, comm.rank)
     if box is None:
         return None

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections import defaultdict
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,12 +11,15 @@ from numpy.typing import NDArray
 from collectives.communicator import Communicator
 from collectives.errors import MismatchError
 from collectives.placeholder import Placeholder
-from collectives.sharding.boxes import box_shape, format_box, global_index
+from collectives.sharding.boxes import Box, box_shape, format_box, global_index
 from collectives.sharding.layout import Layout
 from collectives.sharding.shards import Local
+from collectives.sites import call_site, format_site
+from collectives.transfer import Transfer
 from collectives.wording import format_ranks
 
-_DIGEST_BYTES = 16
+__tracebackhide__ = True
+
 _CHUNK = 2**16
 _MOST_LINES = 8
 
@@ -27,49 +31,46 @@ def check_replicas(
     shape: tuple[int, ...],
     layout: Layout,
 ) -> None:
-    """Raise `MismatchError` on every rank if replicas differ. While they agree, only digests move."""
+    """Raise `MismatchError` on every rank if replicas differ. If they agree, only digests move."""
     tiling = layout._tiling(shape)
-    if not tiling.replica_axes:
-        return
-    digests = comm.all_gather(_digest(local))
-    if isinstance(digests, Placeholder):
+    if not tiling.replica_axes or comm._dispatcher.backend._is_dry:
         return
     holders = tiling.holders.reshape(-1, tiling.holders.shape[-1])
-    found = digests.reshape(comm.size, _DIGEST_BYTES)[holders]
-    unequal = np.flatnonzero((found != found[:, :1]).any(axis=(1, 2)))
+    digest = _digest(local)
+    # The highest and lowest digest of each shard: gathering them all is quadratic in the size.
+    extremes = np.full((len(holders), 2), np.iinfo(np.int64).min)
+    extremes[(holders == comm.rank).any(axis=1)] = digest, -digest
+    unequal = holders[_handshake(comm, "all_reduce", extremes, "max").sum(axis=1) != 0]
     if not unequal.size:
         return
-    camps: dict[bytes, list[int]] = defaultdict(list)
-    for rank, digest in zip(holders[unequal[0]].tolist(), found[unequal[0]], strict=True):
-        camps[digest.tobytes()].append(rank)
-    lines = _describe(comm, local, dtype, shape, layout, sorted(map(sorted, camps.values())))
-    if unequal.size > 1:
-        others = format_ranks(sorted(holders[unequal[1:]].ravel().tolist()))
+    digests = _handshake(comm, "all_gather", np.array([digest]), 0, None).tolist()
+    camps: dict[int, list[int]] = defaultdict(list)
+    for rank in sorted(unequal[0].tolist()):
+        camps[digests[rank]].append(rank)
+    box = layout.box(shape, unequal[0, 0])
+    assert box is not None
+    lines = [
+        f"to_global at {format_site(call_site())} found that replicas of {format_box(box)} differ "
+        f"under {layout}",
+        *_describe(comm, local, dtype, box, sorted(camps.values(), key=len, reverse=True)),
+    ]
+    if len(unequal) > 1:
+        others = format_ranks(unequal[1:].ravel().tolist())
         lines.append(f"Replicas of other shards differ too, among {others}.")
     lines.append("If these are terms of a sum, give the layout partial= for their axis.")
     raise MismatchError("\n".join(lines))
 
 
 def _describe(
-    comm: Communicator,
-    local: Local | None,
-    dtype: np.dtype[Any],
-    shape: tuple[int, ...],
-    layout: Layout,
-    camps: list[list[int]],
+    comm: Communicator, local: Local | None, dtype: np.dtype[Any], box: Box, camps: list[list[int]]
 ) -> list[str]:
-    """Show where each camp of agreeing ranks first departs from the largest. All ranks call."""
-    camps = sorted(camps, key=len, reverse=True)
-    box = layout.box(shape, camps[0][0])
-    assert box is not None
+    """Show where each camp of agreeing ranks first departs from the first camp. All ranks call."""
 
     def shard_of(rank: int) -> NDArray[Any]:
         template = Placeholder(box_shape(box), dtype)
-        shard: NDArray[Any] = comm.broadcast(local if comm.rank == rank else template, root=rank)
-        return shard
+        return _handshake(comm, "broadcast", local if comm.rank == rank else template, rank)
 
-    usual = shard_of(camps[0][0])
-    lines = [f"replicas of {format_box(box)} differ under {layout}"]
+    usual, lines = shard_of(camps[0][0]), []
     for camp in camps[1 : _MOST_LINES + 1]:
         other = shard_of(camp[0])
         differs = (other != usual) & ((other == other) | (usual == usual))
@@ -79,19 +80,28 @@ def _describe(
             f"but {usual[index]!s} on {format_ranks(camps[0])}"
         )
     if rest := [rank for camp in camps[_MOST_LINES + 1 :] for rank in camp]:
-        lines.append(f"  and yet other values on {format_ranks(sorted(rest))}")
+        lines.append(f"  and yet other values on {format_ranks(rest)}")
     return lines
 
 
-def _digest(local: Local | None) -> Local:
-    if isinstance(local, Placeholder):
-        return Placeholder((_DIGEST_BYTES,), np.uint8)
+def _handshake(comm: Communicator, kind: str, x: Local | None, *args: object) -> NDArray[Any]:
+    """A call that is no part of the program's traffic. Errors name it `to_global`."""
+    dispatcher = comm._dispatcher
+    with dispatcher.turn("to_global") as site:
+        whole = dispatcher.bare_call("to_global", site)
+        step = replace(dispatcher.plan(kind, x, site, args), _whole=whole, _follows=True)
+    result: NDArray[Any] = dispatcher.run_step(Transfer(step, comm.rank, x, None), None)
+    return result
+
+
+def _digest(local: Local | None) -> int:
+    """63 bits, so that it can be negated in an int64."""
     hasher = hashlib.sha256()
     if local is not None:
         flat = local.reshape(-1)
         for start in range(0, flat.size, _CHUNK):
             hasher.update(_canonical(flat[start : start + _CHUNK]).tobytes())
-    return np.frombuffer(hasher.digest(), np.uint8, count=_DIGEST_BYTES)
+    return int.from_bytes(hasher.digest()[:8]) >> 1
 
 
 def _canonical(values: NDArray[Any]) -> NDArray[Any]:

@@ -102,7 +102,7 @@ def _cut(comm: Communicator, whole: NDArray[Any], layout: Layout) -> ShardedArra
     if not layout.partial or x.local is None:
         return x
     holders = layout.mesh._along(comm.rank, layout.partial_axes)
-    values = whole[(*(layout.box(whole.shape, comm.rank) or ()), ...)].astype(x.dtype)
+    values = np.asarray(whole[layout.box(whole.shape, comm.rank)], x.dtype)
     if x.dtype == bool:
         x.local = values & (comm.rank == holders[-1])
         return x

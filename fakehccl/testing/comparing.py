@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
 from collectives.sharding import Layout, ShardedArray
 from collectives.sharding.boxes import Box, global_index
+from collectives.sharding.initializers import fraction_bits
 from collectives.wording import format_ranks
 
 
@@ -44,15 +44,18 @@ def first_difference(
     if not present:
         return "every rank returned None"
     wrong: dict[int, tuple[tuple[int, ...], Any]] = {}
+    returned = np.zeros(expected.shape, bool)
     for rank, share in present.items():
         if share.shape != expected.shape:
             return f"on rank {rank} the shape is {share.shape}, but should be {expected.shape}"
         close = _close(share, expected, rtol, atol)
         if not close.all():
-            index = np.unravel_index(close.argmin(), close.shape)
+            index = tuple(map(int, np.unravel_index(close.argmin(), close.shape)))
             wrong[rank] = global_index(share.box, index), share.values[index]
+        returned[share.box] = True
     if not wrong:
-        return None
+        missing = np.argwhere(~returned)
+        return f"no rank returned index {tuple(missing[0].tolist())}" if len(missing) else None
     rank = min(wrong, key=lambda each: wrong[each][0])
     where, value = wrong[rank]
     others = sorted(set(wrong) - {rank})
@@ -64,12 +67,12 @@ def _close(
     share: Share, whole: NDArray[Any], rtol: float | None, atol: float | None
 ) -> NDArray[np.bool_]:
     """Integers must be equal. Floats may differ as sums do that are taken in another order."""
-    expected = whole[(*share.box, ...)]
+    expected = np.asarray(whole[share.box])
     inexact = [dtype for dtype in (share.values.dtype, whole.dtype) if dtype.kind not in "biu"]
     if not inexact and rtol is None and atol is None:
         return np.asarray(share.values == expected)
     if rtol is None:
-        rtol = max((float(ml_dtypes.finfo(dtype).eps) ** (2 / 3) for dtype in inexact), default=0)
+        rtol = 2 ** (-2 / 3 * min(map(fraction_bits, inexact))) if inexact else 0
     with np.errstate(all="ignore"):
         if atol is None:
             # A sum that cancels keeps the error of its terms, so scale by a typical element.

@@ -23,7 +23,7 @@ def all_layouts(mesh: Mesh, ndim: int, *, partial: bool = False) -> Iterator[Lay
     sum. Axes that share a dim come in every order. Axes of size 1 change nothing, and stay unused.
     """
     axes = [axis for axis, length in enumerate(mesh.shape) if length > 1]
-    spelled = [mesh.names[axis] for axis in axes] if mesh.names else axes
+    spelled: list[int | str] = [mesh.names[axis] if mesh.names else axis for axis in axes]
     for roles in itertools.product(_roles(ndim, partial), repeat=len(axes)):
         taking = {
             role: [axis for axis, taken in zip(spelled, roles, strict=True) if taken == role]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import fakehccl
-from collectives import MismatchError, Placeholder, Trace
+from collectives import DeadlockError, MismatchError, Placeholder, Trace
 from collectives.sharding import Layout, LayoutError, Mesh, ShardedArray
 
 WHOLE = np.arange(50.0).reshape(5, 10)
@@ -82,8 +82,11 @@ def test_to_global_names_the_ranks_whose_replicas_differ(comm):
     x = ShardedArray.from_global(comm, WHOLE, Layout(Mesh(4), (None, None)))
     if comm.rank == 0:
         x.local[3, 4] = -1
-    with pytest.raises(MismatchError, match=r"at \(3, 4\): -1.0 on rank 0, but 34.0 on ranks 1-3"):
+    with pytest.raises(
+        MismatchError, match=r"at \(3, 4\): -1.0 on rank 0, but 34.0 on ranks 1-3"
+    ) as e:
         x.to_global()
+    assert f"test_array.py:{e.tb.tb_lineno} found that" in str(e.value)
     assert x.to_global(check=False)[3, 4] == (-1 if comm.rank == 0 else 34)
 
 
@@ -97,6 +100,21 @@ def test_a_difference_is_given_by_global_index(comm):
     )
     with pytest.raises(MismatchError, match=message):
         x.to_global()
+
+
+def test_comparing_replicas_is_no_traffic_of_the_programs():
+    trace, copies = Trace(), Layout(Mesh(3), (None, None))
+    fakehccl.run(lambda c: ShardedArray.from_global(c, WHOLE, copies).to_global(), 3, trace=trace)
+    assert not any(trace.calls(rank) for rank in range(3))
+
+
+def test_gathering_on_one_rank_alone_is_a_deadlock_that_names_to_global():
+    def program(comm):
+        x = ShardedArray.from_global(comm, WHOLE, Layout(SQUARE, ("x", None)))
+        return x.to_global() if comm.rank == 0 else None
+
+    with pytest.raises(DeadlockError, match=r"rank 0 +to_global\(\).*test_array.py"):
+        fakehccl.run(program, 4)
 
 
 def test_the_message_stays_short_when_every_replica_differs():

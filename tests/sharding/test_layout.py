@@ -71,6 +71,7 @@ def test_the_tensor_map_drops_axes_of_size_one():
     assert Layout.from_tensor_map([1, 8], [1, 0]).to_tensor_map() == ([8], [-1, 0])
     assert Layout.from_tensor_map([2, 1, 4], [2, 0]).to_tensor_map() == ([2, 4], [1, 0])
     assert Layout(GRID, [("model", "data")]).to_tensor_map() == ([2, 4], [[0, 1]])
+    assert Layout(GRID, [0], splits={0: (4, 3)}).to_tensor_map() == ([2, 4], [1])
 
 
 def test_spellings_of_one_layout_are_equal_and_keep_their_words():
@@ -152,6 +153,9 @@ def test_pytorchs_own_placements_serve():
         (lambda: Layout(GRID, [0]).box((-4,), 0), "at least 0, but one is -4"),
         (lambda: Layout(GRID, [0]).box((2**63,), 0), r"limit of 2\*\*62 elements"),
         (lambda: Layout(GRID, [0], partial=1).to_tensor_map(), "cannot express the pending sum"),
+        (lambda: Layout(Mesh(2, ranks=[1, 0]), [0]).to_tensor_map(), "cannot express the ranks"),
+        (lambda: Layout(GRID, [0], splits={0: (3, 5)}).to_tensor_map(), "express the splits"),
+        (lambda: Mesh((2**20, 2**20)), "1,099,511,627,776 ranks, past the limit of 16,777,216"),
         (lambda: Layout.from_tensor_map([2, 4], [2, 0]), r"\[2, 0\] names axis 2.* only 2 axes"),
         (lambda: Layout.from_tensor_map([2, 4], [1, 1]), r"\[1, 1\] names axis 1 twice"),
         (lambda: Layout.from_tensor_map([2, 4], [-2]), "at least -1, but one is -2"),

@@ -151,6 +151,15 @@ def test_a_repeated_move_makes_its_group_once():
     assert kinds(trace, 5) == ["group", "all_gather", "all_gather", "all_gather"]
 
 
+@pytest.mark.ranks(4)
+def test_the_groups_of_moves_close_with_their_communicator(comm):
+    with comm.group(range(4)) as stage:
+        x = ShardedArray.from_global(stage, np.eye(4), Layout(SQUARE, (0, 1)))
+        x.redistribute(Layout(SQUARE, (0, None)))
+    with pytest.raises(ValueError, match="all_gather was called on a closed communicator"):
+        x.redistribute(Layout(SQUARE, (0, None)))
+
+
 def test_ranks_forget_old_groups_together():
     pairs = [(a, b) for a in range(10) for b in range(10) if a != b]
 

@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 from hypothesis import find, given
 
+import fakehccl
 from collectives import DeadlockError
 from collectives.sharding import Layout, Mesh, ShardedArray
-from fakehccl.testing import all_layouts, check_sharded, layouts, meshes
+from fakehccl.testing import all_layouts, assert_moves_at_most, check_sharded, layouts, meshes
 from tests.sharding.cases import seeded
 
 LINE, SQUARE = Mesh(2), Mesh((2, 2), names=("x", "y"))
@@ -99,6 +100,7 @@ def test_tolerances_allow_rounding_and_no_more():
     ("sharded", "message"),
     [
         (lambda x: x.local, r"on rank 0 the shape is \(3, 3\), but should be \(5, 3\)"),
+        (lambda x: None if x.comm.rank else x, r"no rank returned index \(3, 0\)"),
         (lambda x: None, "every rank returned None"),
         (lambda x: (x, x), "rank 0 returned 2 results, but should return 1"),
     ],
@@ -126,6 +128,40 @@ def test_a_check_of_nothing_or_of_too_much_is_refused():
         check_sharded(np.copy, np.copy, *[VALUES] * 4, mesh=SQUARE)
     with pytest.raises(TypeError, match="at least one array"):
         check_sharded(np.copy, np.copy, mesh=LINE)
+
+
+@pytest.mark.ranks(4)
+def test_a_budget_counts_the_block_alone_and_groups_made_before_it(comm):
+    x = ShardedArray.from_global(comm, np.eye(8), Layout(SQUARE, ("x", "y")))
+    rows, pair = Layout(SQUARE, ("x", None)), SQUARE.group(comm, "x")
+    x.redistribute(rows)
+
+    def step():
+        x.redistribute(rows)  # 16 elements of 8 bytes
+        for _ in range(3):
+            pair.all_gather(np.int8(1))
+
+    with assert_moves_at_most(comm, 131):
+        step()
+    with pytest.raises(AssertionError) as failure, assert_moves_at_most(comm, 130):
+        step()
+    headline, first, second = str(failure.value).splitlines()
+    assert headline == f"rank {comm.rank} received 131 bytes, but may receive at most 130"
+    assert "128 bytes by all_gather(float64[4, 4], axis=1)" in first
+    assert "x.redistribute(rows)" in first
+    assert " 3 bytes by all_gather(int8[])" in second
+
+
+def test_a_budget_holds_in_a_dry_run():
+    def program(comm, nbytes):
+        with assert_moves_at_most(comm, nbytes):
+            comm.all_gather(np.zeros(10, "int8"))
+
+    fakehccl.dry_run(program, 1024, args=(10_230,))
+    with pytest.raises(AssertionError, match="received 10,230 bytes"):
+        fakehccl.dry_run(program, 1024, args=(10_229,))
+    with pytest.raises(ValueError, match="nbytes cannot be negative"):
+        fakehccl.dry_run(program, 2, args=(-1,))
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,48 @@
+"""A budget for the data that a block of code moves."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from collectives import Communicator, Trace
+from collectives.arguments import as_integer
+from collectives.traffic import incoming_bytes
+from collectives.wording import Row, format_table
+
+__tracebackhide__ = True
+
+
+@contextmanager
+def assert_moves_at_most(comm: Communicator, nbytes: int) -> Iterator[None]:
+    """Assert that this rank receives at most `nbytes` from other ranks inside the block.
+
+    Calls count as in a `Trace`, on `comm` and on every communicator that shares its `init()`.
+    It works on any backend, and in a dry run.
+    """
+    if not isinstance(comm, Communicator):
+        raise TypeError(f"comm must be a Communicator, not {type(comm).__name__}")
+    if (most := as_integer(nbytes, "nbytes")) < 0:
+        raise ValueError(f"nbytes cannot be negative, but it is {most}")
+    rank, trace = comm.world_ranks[comm.rank], Trace()
+    trace._enroll(rank)
+    comm._dispatcher.watchers.append(trace)
+    try:
+        yield
+    finally:
+        comm._dispatcher.watchers.remove(trace)
+    if (received := trace.received_bytes(rank)) > most:
+        raise AssertionError(
+            f"rank {rank} received {received:,} bytes, but may receive at most {most:,}\n"
+            f"{_costliest_calls(trace, rank)}"
+        )
+
+
+def _costliest_calls(trace: Trace, rank: int) -> str:
+    """A line for each distinct call, with the bytes that all its repeats brought."""
+    costs: Counter[Row] = Counter()
+    for event in trace._events_of(rank):
+        for step in () if event.failed else event.steps:
+            brought = sum(incoming_bytes(step, event.rank).values())
+            costs[str(event.call), event.call.site] += brought
+    ranked = (+costs).most_common()
+    return format_table({(f"{n:,} bytes by {call}", site): [rank] for (call, site), n in ranked})
