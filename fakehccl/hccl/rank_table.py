@@ -22,6 +22,8 @@ class RankTable:
     """An HCCL rank table. Get one from `RankTable.load` or `RankTable.make`."""
 
     def __init__(self, devices: Iterable[Device], pods: Mapping[str, str] | None = None) -> None:
+        if isinstance(devices, str | os.PathLike | Mapping | int):
+            raise TypeError("call RankTable.load(path) or RankTable.make(servers, devices)")
         self._devices = tuple(devices)
         self._pods = dict(pods or {})
         servers: dict[str, list[int]] = {}

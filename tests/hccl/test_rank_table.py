@@ -229,3 +229,8 @@ def test_saving_keeps_devices_and_super_pods(form, tmp_path):
 def test_an_impossible_table_is_not_made(servers, devices):
     with pytest.raises(RankTableError, match="at least one of each, and at most 262,144 ranks"):
         RankTable.make(servers, devices)
+
+
+def test_calling_the_class_with_a_path_points_to_load():
+    with pytest.raises(TypeError, match=r"RankTable\.load\(path\)"):
+        RankTable("table.json")
