@@ -1,12 +1,21 @@
 """The planner alone: no communicator and no data."""
 
+import itertools
 import math
 from collections import Counter
 
 import pytest
 from hypothesis import given
 
-from collectives.sharding import Layout, LayoutError, Mesh, plan_redistribution
+from collectives.sharding import (
+    Layout,
+    LayoutError,
+    Mesh,
+    Partial,
+    Replicate,
+    Shard,
+    plan_redistribution,
+)
 from tests.sharding.cases import held, lacking, moves, reference_moves, seeded
 
 LINE, GRID = Mesh(4), Mesh((2, 4))
@@ -74,6 +83,26 @@ def test_replicas_share_the_sending_equally(receivers, dims):
     dst = Layout(Mesh(8, ranks=receivers), dims)
     plan = plan_redistribution((16, 4), Layout(LINE, (None, None)), dst)
     assert [plan.sent(rank) for rank in range(4)] == [16 if dims[0] == 0 else 128] * 4
+
+
+@pytest.mark.parametrize("shape", [(12, 12, 12), (5, 10, 3)], ids=["even", "uneven"])
+@pytest.mark.parametrize(
+    ("before", "after", "kind"),
+    [
+        (Replicate(), Shard(0), "slice"),
+        (Shard(0), Replicate(), "all_gather"),
+        (Shard(0), Shard(1), "all_to_all"),
+        (Partial(), Shard(0), "reduce_scatter"),
+        (Partial(), Replicate(), "all_reduce"),
+    ],
+)
+def test_a_change_of_the_last_axis_is_one_collective_whatever_the_others_do(
+    shape, before, after, kind
+):
+    mesh, placements = Mesh((2, 2, 3)), [Replicate(), Partial(), *map(Shard, range(3))]
+    for others in itertools.product(placements, repeat=2):
+        src, dst = (Layout.from_placements(mesh, [*others, last], 3) for last in (before, after))
+        assert [stage.kind for stage in plan_redistribution(shape, src, dst)._stages] == [kind]
 
 
 def test_a_huge_array_on_many_ranks_is_counted_exactly():
