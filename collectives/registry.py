@@ -50,7 +50,7 @@ def init(
     On MPI, `check=False` drops the comparing of calls and buffers, `ordered=False` lets MPI reduce
     in its own order, and a call fails after waiting `timeout` seconds (None: never).
     """
-    _check_options(backend, check=check, ordered=ordered, timeout=timeout)
+    check_options(backend, check=check, ordered=ordered, timeout=timeout)
     as_watchers(trace)
     world = ambient_world.get()
     if world is None:
@@ -72,7 +72,7 @@ def started_by_mpi_launcher() -> bool:
     return any(name in os.environ for name in _SET_BY_MPI_LAUNCHERS)
 
 
-def _check_options(backend: object, *, timeout: object, **switches: object) -> None:
+def check_options(backend: object, *, timeout: object, **switches: object) -> None:
     if not isinstance(backend, str | None):
         raise TypeError(f"backend={backend!r} is not a name; pass 'mpi', 'fakehccl' or None")
     for name, value in switches.items():

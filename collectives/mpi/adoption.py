@@ -1,0 +1,82 @@
+"""The ways into the MPI backend, and the way back to mpi4py."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from collectives.backend import Backend
+from collectives.communicator import Communicator
+from collectives.errors import UnsupportedError
+from collectives.mpi.library import load
+from collectives.registry import DEFAULT_TIMEOUT, ambient_world, check_options
+from collectives.trace import Trace
+
+if TYPE_CHECKING:
+    from mpi4py import MPI
+
+__tracebackhide__ = True
+
+
+def create_backend(
+    *, check: bool = True, ordered: bool = True, timeout: float | None = DEFAULT_TIMEOUT
+) -> Backend:
+    """The entry point: a handle on `MPI_COMM_WORLD`."""
+    load()
+    from collectives.mpi import backend, process
+
+    options = backend.Options(check, ordered, timeout)
+    return backend.MpiBackend(process.whole_job(timeout).world, options)
+
+
+def from_mpi4py(
+    c: MPI.Intracomm,
+    *,
+    check: bool = True,
+    ordered: bool = True,
+    timeout: float | None = DEFAULT_TIMEOUT,
+    trace: Trace | None = None,
+) -> Communicator:
+    """A `Communicator` with the ranks of `c`. All of them call this; the options are `init`'s.
+
+    It works on a duplicate, so its messages never match those sent on `c`.
+    """
+    check_options(None, check=check, ordered=ordered, timeout=timeout)
+    world = ambient_world.get()
+    if world is not None and world.name != "mpi":
+        raise UnsupportedError(
+            f"this rank runs on {world.name!r}, which has no MPI communicators; "
+            "call collectives.init(), which works on every backend"
+        )
+    mpi = load()
+    if not isinstance(c, mpi.Intracomm):
+        raise TypeError(f"c={c!r} is not an mpi4py Intracomm; pass one such as MPI.COMM_WORLD")
+    if c == mpi.COMM_NULL:
+        raise ValueError("c is MPI.COMM_NULL; call from_mpi4py only on the ranks that are members")
+    from collectives.mpi import backend, process
+
+    options = backend.Options(check, ordered, timeout)
+    if c == mpi.COMM_WORLD:
+        handle = backend.MpiBackend(process.whole_job(timeout).world, options)
+    else:
+        handle = backend.MpiBackend(process.adopt(c, timeout).world, options, owns_channel=True)
+    return Communicator(handle, trace=trace)
+
+
+def to_mpi4py(comm: Communicator) -> MPI.Intracomm:
+    """An mpi4py communicator with the same ranks, whose messages never match those of `comm`.
+
+    It waits for no other rank, and `comm.close()` does not free it.
+    """
+    if not isinstance(comm, Communicator):
+        raise TypeError(f"comm={comm!r} is not a Communicator; pass one from collectives.init()")
+    comm._dispatcher.require_open("to_mpi4py")
+    if comm.backend != "mpi":
+        raise UnsupportedError(
+            f"this communicator runs on {comm.backend!r}, so it has no MPI communicator; "
+            "call to_mpi4py only where comm.backend == 'mpi'"
+        )
+    from collectives.mpi.backend import MpiBackend
+
+    handle = comm._dispatcher.backend
+    assert isinstance(handle, MpiBackend)
+    return handle.channel.lend_twin()

@@ -1,0 +1,144 @@
+"""One communicator, as this process sees it."""
+
+from __future__ import annotations
+
+import hashlib
+from collections import Counter
+from typing import TYPE_CHECKING
+
+from mpi4py import MPI
+
+from collectives.agreement import name_group
+from collectives.call import Call
+from collectives.diagnosis import Reason
+from collectives.errors import MismatchError
+from collectives.mpi import notes
+from collectives.mpi.checking import Headers
+from collectives.mpi.progress import COLLECTIVES, Lane, LaneKey
+from collectives.mpi.verdict import counterpart
+from collectives.wording import format_ranks, format_table, group_rows
+
+if TYPE_CHECKING:
+    from collectives.mpi.job import Job
+
+WORLD = b""
+
+
+class Channel:
+    """Its `name` is the same on every member."""
+
+    def __init__(self, job: Job, name: bytes, world_ranks: tuple[int, ...]) -> None:
+        self.job = job
+        self.name = name
+        self.world_ranks = world_ranks
+        self.rank = world_ranks.index(job.rank)
+        self.comm = MPI.Intracomm(MPI.COMM_NULL)
+        self.twin = self.comm
+        """The same ranks in another context, for the user's own MPI calls."""
+        self.owns_twin = name != WORLD
+        self.headers = Headers(self.rank, len(world_ranks))
+        self.collectives = Lane(COLLECTIVES)
+        self.lanes = {COLLECTIVES: self.collectives}
+        self.numbered = 0
+        """How many collectives the user has made, as errors count them."""
+        self.reason: Reason | None = None
+        """Why this rank has left."""
+        self.gone: dict[int, tuple[Reason, dict[LaneKey, int]]] = {}
+        """The other members that have left, why, and how many calls they had settled."""
+        self.refusals: dict[int, dict[int, Call]] = {}
+        """By turn and world rank, the unchecked calls that are known to have been refused."""
+        self.arrivals: set[int] = set()
+        self.is_released = False
+        self._children: Counter[tuple[int, tuple[int, ...]]] = Counter()
+
+    def lane(self, key: LaneKey) -> Lane:
+        lane = self.lanes.get(key)
+        if lane is None:
+            lane = self.lanes[key] = Lane(key)
+            if key[1] in self.gone:
+                self._stop(lane, *self.gone[key[1]])
+        return lane
+
+    def name_child(self, members: tuple[int, ...]) -> bytes:
+        """A name for the next group of these members, on which they agree without a word.
+
+        After a deadlock some members may have tried and others not, so the count starts again.
+        """
+        key = self.job.deadlocks, members
+        self._children[key] += 1
+        text = repr((self.name, key, self._children[key]))
+        return hashlib.blake2b(text.encode(), digest_size=16).digest()
+
+    def leave(self, reason: Reason) -> None:
+        """Take no further part, and tell the other members."""
+        if self.reason is None:
+            settled = self.abandon(reason)
+            self.job.tell(notes.Left(self.name, reason, settled), *self.others)
+
+    def abandon(self, reason: Reason) -> dict[LaneKey, int]:
+        """Fail this rank's unfinished calls. Gives how many in each lane the others can finish."""
+        self.reason = self.reason or reason
+        settled = {}
+        for key, lane in self.lanes.items():
+            settled[key] = lane.settled
+            for operation in lane.queue:
+                if operation.call._refusal is None:
+                    break
+                settled[key] += 1  # a refusal is seen through, so that the others hear of it
+            lane.fail_from(settled[key], reason)
+        return settled
+
+    def lose(self, peer: int, reason: Reason, settled: dict[LaneKey, int]) -> None:
+        """Fail every call that needs more of `peer`, now and later."""
+        if peer in self.gone:
+            return
+        self.gone[peer] = reason, settled
+        for key, lane in self.lanes.items():
+            if key is COLLECTIVES or key[1] == peer:
+                self._stop(lane, reason, settled)
+
+    def _stop(self, lane: Lane, reason: Reason, settled: dict[LaneKey, int]) -> None:
+        lane.fail_from(settled.get(counterpart(lane.key, self.job.rank), 0), reason)
+
+    def hear_refusal(self, peer: int, turn: int, call: Call) -> None:
+        self.refusals.setdefault(turn, {})[peer] = call
+        self.check_refusals()
+
+    def check_refusals(self) -> None:
+        """Leave if this rank has made an unchecked call that another has refused."""
+        lane = self.collectives
+        own = {operation.turn: operation.call for operation in lane.queue}
+        for turn, refused in self.refusals.items():
+            call = own.get(turn)
+            if turn < lane.posted and (call is None or call._refusal is None):
+                rows = group_rows((rank, (str(c), c.site)) for rank, c in refused.items())
+                if call is not None:
+                    rows[str(call), call.site] = [self.job.rank]
+                where = name_group(self.world_ranks, self.name == WORLD)
+                self.leave(
+                    MismatchError(
+                        f"a call on {where} was refused on {format_ranks(refused)}\n"
+                        f"{format_table(rows)}\nA refused call still takes its turn."
+                    )
+                )
+                return
+
+    @property
+    def others(self) -> list[int]:
+        return [rank for rank in self.world_ranks if rank != self.job.rank]
+
+    @property
+    def is_idle(self) -> bool:
+        return not any(lane.queue for lane in self.lanes.values())
+
+    def lend_twin(self) -> MPI.Intracomm:
+        self.owns_twin = False
+        return self.twin
+
+    def free(self) -> None:
+        if self.owns_twin and self.twin:
+            self.twin.Free()
+        # After an error, messages may still be on their way. They must not reach a later
+        # communicator that reuses this context, so it is never given back.
+        if self.comm and self.reason is None and not self.gone and self.is_idle:
+            self.comm.Free()

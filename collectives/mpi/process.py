@@ -1,0 +1,108 @@
+"""Ties jobs to the life of this process: its exit, and an exception that nobody catches."""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import os
+import sys
+import time
+import traceback
+from contextlib import suppress
+from types import TracebackType
+from typing import NoReturn
+
+from mpi4py import MPI
+
+from collectives.diagnosis import Failed
+from collectives.mpi.job import Job, live_jobs, serve_until
+
+__tracebackhide__ = True
+
+# How long a failed rank lets the others run their `finally` blocks before it ends the job.
+_SECONDS_OF_GRACE = 2.0
+# MPI's abort can kill the launcher's forwarding of output that has only just been written.
+_SECONDS_TO_DRAIN = 0.1
+
+_whole_job: Job | None = None
+
+
+def whole_job(timeout: float | None) -> Job:
+    """The job of all processes. The first call waits for them all."""
+    global _whole_job
+    if MPI.Is_finalized():
+        raise RuntimeError(
+            "MPI has been finalized, and cannot start again; call init() before that"
+        )
+    if _whole_job is None:
+        _install_hooks()
+        _whole_job = Job(MPI.COMM_WORLD, tuple(range(MPI.COMM_WORLD.size)), timeout)
+    return _whole_job
+
+
+def adopt(comm: MPI.Intracomm, timeout: float | None) -> Job:
+    """A job of the processes of `comm`, which ends when its last communicator is closed."""
+    _install_hooks()
+    for job in tuple(live_jobs):
+        job.sweep()
+    members, everybody = comm.Get_group(), MPI.COMM_WORLD.Get_group()
+    world_ranks = tuple(members.Translate_ranks(None, everybody))
+    members.Free()
+    everybody.Free()
+    return Job(comm, world_ranks, timeout)
+
+
+def end_job(error: BaseException, status: int = 1) -> NoReturn:
+    """Tell the other ranks of `error`, which has been printed, and end them all with `status`."""
+    _flush()
+    if MPI.Is_finalized():
+        os._exit(status)
+    for job in tuple(live_jobs):
+        job.end(error)
+    if Failed.of(-1, error).rank == -1:
+        with suppress(KeyboardInterrupt):
+            serve_until(lambda: not live_jobs, _SECONDS_OF_GRACE)
+    else:  # the rank that failed first ends the job, with its own status
+        serve_until(lambda: False, 5 * _SECONDS_OF_GRACE)
+    time.sleep(_SECONDS_TO_DRAIN)
+    MPI.COMM_WORLD.Abort(status)
+
+
+@functools.cache
+def _install_hooks() -> None:
+    previous = sys.excepthook
+
+    def on_uncaught(
+        kind: type[BaseException], error: BaseException, trace: TracebackType | None
+    ) -> None:
+        if Failed.of(-1, error).rank == -1:
+            error.add_note(f"Raised on rank {rank} of {size}.")
+            previous(kind, error, trace)
+        else:  # its traceback would only bury that of the rank which failed first
+            sys.stderr.write("".join(traceback.format_exception_only(error)))
+        if not sys.flags.inspect and not hasattr(sys, "ps1"):
+            end_job(error, 130 if isinstance(error, KeyboardInterrupt) else 1)
+
+    rank, size = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
+    sys.excepthook = on_uncaught
+    # MPI deletes the attributes of COMM_SELF first of all, if the program finalizes it itself.
+    keyval = MPI.Comm.Create_keyval(delete_fn=lambda *_: _at_exit())
+    MPI.COMM_SELF.Set_attr(keyval, True)
+    atexit.register(_at_exit)
+
+
+def _at_exit() -> None:
+    for job in tuple(live_jobs):
+        if leak := job.find_leak():
+            sys.stderr.write("".join(traceback.format_exception_only(leak)))
+            end_job(leak)  # an exit handler has no other way to set the status
+    _flush()
+    for job in tuple(live_jobs):
+        job.end(None)
+    serve_until(lambda: not live_jobs)
+
+
+def _flush() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(AttributeError, OSError, ValueError):  # it may be closed, or None
+            stream.flush()

@@ -1,0 +1,37 @@
+"""MPI's own reductions, for `ordered=False`."""
+
+from typing import Any
+
+import numpy as np
+from mpi4py import MPI
+
+from collectives.call import Call
+from collectives.mpi.moves import LONGEST_MESSAGE, Phases
+from collectives.reduction import divide
+
+_OPS = {"sum": MPI.SUM, "avg": MPI.SUM, "prod": MPI.PROD, "max": MPI.MAX, "min": MPI.MIN}
+
+# Only the order may differ from the fold. That leaves out narrow integers, whose sums Open MPI
+# saturates; 16-bit floats, which MPI lacks; and the max and min of floats, where MPICH drops NaN.
+_TRUSTED = frozenset(
+    {(np.dtype(code), op) for code in ("i4", "i8") for op in ("sum", "prod", "max", "min")}
+    | {(np.dtype(code), op) for code in ("f4", "f8", "c8", "c16") for op in ("sum", "avg", "prod")}
+)
+
+
+def mpi_can_reduce(call: Call, data: Any) -> bool:
+    return (call.dtype, call.op) in _TRUSTED and data.nbytes <= LONGEST_MESSAGE
+
+
+def reduce_unordered(comm: MPI.Intracomm, call: Call, data: Any, out: Any) -> Phases:
+    assert call.op is not None
+    op = _OPS[call.op]
+    if call.kind == "all_reduce":
+        yield [comm.Iallreduce(MPI.IN_PLACE if out is data else data, out, op)]
+    elif call.root is not None:
+        yield [comm.Ireduce(data, out, op, call.root)]
+    else:
+        yield [comm.Ireduce_scatter(data, out, call.send_counts, op)]
+    if call.op == "avg" and out is not None:
+        with np.errstate(all="ignore"):
+            divide(out, len(call.world_ranks))
