@@ -57,7 +57,9 @@ def find_mpiexec(name: str | None = None) -> str:
     # mpi4py prefers this environment's own library, which need not be on the PATH.
     if own := shutil.which("mpiexec", path=sysconfig.get_path("scripts")):
         return own
-    on_path = (shutil.which("mpiexec", path=folder) for folder in os.get_exec_path())
+    # Open MPI refuses to be started as /bin/mpiexec, where /bin links to /usr/bin.
+    folders = map(os.path.realpath, os.get_exec_path())
+    on_path = (shutil.which("mpiexec", path=folder) for folder in folders)
     candidates = list({os.path.realpath(path): path for path in on_path if path}.values())
     if not candidates:
         raise UnsupportedError(
