@@ -7,7 +7,7 @@ import numpy as np
 from hypothesis import settings
 from hypothesis import strategies as st
 
-from collectives.sharding import Layout, Mesh, Partial, Replicate, Shard
+from collectives.sharding import Layout, Mesh, Partial, Replicate, Shard, ShardedArray
 from fakehccl.testing import layouts, meshes
 
 DATA = Path(__file__).parents[1] / "data"
@@ -68,3 +68,31 @@ def term_of(layout, rank):
         index = index * layout.mesh.shape[axis] + (coords[axis] if coords else 0)
         count *= layout.mesh.shape[axis]
     return index, count
+
+
+def terms_for(shape, layout, dtype="float32"):
+    """The whole terms of the layout's sum. Their sum depends on the order that it is taken in."""
+    count = term_of(layout, 0)[1]
+    values = np.random.default_rng(count).normal(0, 50, (count, *shape))
+    return (
+        values > 0
+        if dtype == "bool"
+        else values.astype(int if "int" in dtype else float).astype(dtype)
+    )
+
+
+def cut(comm, terms, layout):
+    shape = terms.shape[1:]
+    box = layout.box(shape, comm.rank)
+    local = None if box is None else terms[term_of(layout, comm.rank)[0]][box]
+    return ShardedArray.from_local(comm, local, shape, layout, dtype=terms.dtype)
+
+
+def moved(comm, terms, src, dst):
+    x = cut(comm, terms, src)
+    y = x.redistribute(dst)
+    if y.local is not None:
+        assert y.local.flags.c_contiguous
+        assert y.local.flags.writeable
+        assert x.local is None or not np.shares_memory(x.local, y.local)
+    return y.local

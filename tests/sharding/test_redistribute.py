@@ -1,7 +1,6 @@
 """Moves on real data: right values, least traffic, the expected calls, and the same bits on MPI."""
 
 import functools
-import math
 
 import ml_dtypes
 import numpy as np
@@ -13,37 +12,9 @@ import fakehccl
 from collectives import Placeholder, Trace
 from collectives.sharding import Layout, Mesh, ShardedArray, plan_redistribution
 from fakehccl.testing import all_layouts
-from tests.sharding.cases import lacking, moves, reference_moves, seeded, term_of
+from tests.sharding.cases import cut, lacking, moved, moves, reference_moves, seeded, terms_for
 
 LINE, GRID, SQUARE = Mesh(8), Mesh((2, 4)), Mesh((2, 2))
-
-
-def terms_for(shape, layout, dtype="float32"):
-    """The whole terms of the layout's sum. Their sum depends on the order that it is taken in."""
-    count = term_of(layout, 0)[1]
-    values = np.random.default_rng(count).normal(0, 50, (count, *shape))
-    return (
-        values > 0
-        if dtype == "bool"
-        else values.astype(int if "int" in dtype else float).astype(dtype)
-    )
-
-
-def cut(comm, terms, layout):
-    shape = terms.shape[1:]
-    box = layout.box(shape, comm.rank)
-    local = None if box is None else terms[term_of(layout, comm.rank)[0]][box]
-    return ShardedArray.from_local(comm, local, shape, layout, dtype=terms.dtype)
-
-
-def moved(comm, terms, src, dst):
-    x = cut(comm, terms, src)
-    y = x.redistribute(dst)
-    if y.local is not None:
-        assert y.local.flags.c_contiguous
-        assert y.local.flags.writeable
-        assert x.local is None or not np.shares_memory(x.local, y.local)
-    return y.local
 
 
 def check_move(size, shape, src, dst, dtype="float32"):
@@ -219,26 +190,3 @@ def test_a_dry_run_moves_an_array_that_no_memory_could_hold():
     report = fakehccl.dry_run(program, mesh.size, 777)
     assert report.result.shape == (2**20, 2**27)
     assert [call.kind for call in report.calls] == ["group", "send", "recv", "group", "all_gather"]
-
-
-def all_moved(comm, cases):
-    shards = [moved(comm, terms_for(shape, src), src, dst) for _, shape, src, dst in cases]
-    return [None if shard is None else (shard.shape, shard.tobytes()) for shard in shards]
-
-
-@pytest.mark.launches_mpi
-def test_mpi_gives_the_same_bits():
-    from tests.support.mpi import on_mpi
-
-    cases = []
-
-    @seeded(120)
-    @given(moves(sizes=(4,), partial=True))
-    def collect(move):
-        if math.prod(move[1]):
-            cases.append(move)
-
-    collect()
-    stages = {s.kind for _, *move in cases for s in plan_redistribution(*move)._stages}
-    assert stages >= {"all_gather", "all_to_all", "reduce_scatter", "all_reduce", "exchange"}
-    assert on_mpi(all_moved, 4, args=(cases,)) == fakehccl.run(all_moved, 4, args=(cases,))
