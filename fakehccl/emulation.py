@@ -20,7 +20,7 @@ from fakehccl.faults import Fault, Injector
 from fakehccl.hccl.cluster import Cluster, TableLike, as_table
 from fakehccl.hccl.limits import limits_of
 from fakehccl.hccl.state import place_on
-from fakehccl.runtime.isolation import NumpyRandom, PythonRandom
+from fakehccl.runtime.isolation import NumpyRandom, PythonRandom, WarningFilters
 from fakehccl.runtime.rank import Rank
 from fakehccl.runtime.switching import ENGINES, MOST_THREADS
 from fakehccl.runtime.world import World
@@ -127,6 +127,8 @@ class Emulation:
 
         for state in self.generators:
             world.scheduler.isolate(state)
+        if self._is_threaded:
+            world.scheduler.isolate(WarningFilters())
         with one_compute_thread():
             world.run(body)
         if self._injector is not None and not world.failed:

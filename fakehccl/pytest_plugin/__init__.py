@@ -6,18 +6,23 @@ and the hooks that run tests are registered only once a test needs them.
 
 import pytest
 
-from fakehccl.pytest_plugin import marker, options
+from fakehccl.pytest_plugin import marker, options, tracebacks
 from fakehccl.pytest_plugin.fixtures import PER_RANK_FIXTURES, comm, hccl, torch_distributed
 
 __all__ = ["comm", "hccl", "torch_distributed"]
 
 pytest_addoption = options.add_options
 pytest_generate_tests = marker.parametrize
+pytest_runtest_makereport = tracebacks.drop_our_frames
 
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", marker.HELP)
     options.check(config)
+    if options.uses_mpi(config):
+        from fakehccl.pytest_plugin.mpi.joining import Joining
+
+        config.pluginmanager.register(Joining(config), "fakehccl-joining")
 
 
 def pytest_collection_finish(session: pytest.Session) -> None:

@@ -7,6 +7,11 @@ import unittest
 import pytest
 
 from collectives import CollectiveError, PeerLostError
+from collectives.wording import format_ranks
+from fakehccl.pytest_plugin.properties import is_rejection
+from fakehccl.pytest_plugin.tracebacks import chain_of
+
+_MOST_OTHERS = 4
 
 
 class Blame(enum.IntEnum):
@@ -27,17 +32,23 @@ def blame_for(error: BaseException | None) -> Blame:
         return Blame.EXIT
     if _follows_lost_peer(error):
         return Blame.CONSEQUENCE
-    if isinstance(error, pytest.skip.Exception | pytest.xfail.Exception | unittest.SkipTest):
+    skips = (pytest.skip.Exception, pytest.xfail.Exception, unittest.SkipTest)
+    if isinstance(error, skips) or is_rejection(error):
         return Blame.SKIP
     return Blame.COLLECTIVE if isinstance(error, CollectiveError) else Blame.OWN
 
 
 def _follows_lost_peer(error: BaseException) -> bool:
-    """Frameworks wrap our errors in theirs, so the start of the chain is what counts."""
-    seen = {id(error)}
-    while (earlier := error.__cause__ or error.__context__) and id(earlier) not in seen:
-        if isinstance(error, PeerLostError) and isinstance(earlier, CollectiveError):
-            break
-        seen.add(id(earlier))
-        error = earlier
-    return isinstance(error, PeerLostError)
+    """Frameworks wrap our errors in theirs, so it is the start of the chain that counts."""
+    return isinstance(chain_of(error)[-1], PeerLostError)
+
+
+def describe_others(summaries: dict[int, str], shown: str) -> str:
+    """A line for each group of ranks that failed too, and not just because a peer did."""
+    groups: dict[str, list[int]] = {}
+    for rank, summary in sorted(summaries.items()):
+        groups.setdefault("the same" if summary == shown else summary, []).append(rank)
+    lines = [f"Also on {format_ranks(ranks)}: {summary}" for summary, ranks in groups.items()]
+    if rest := [rank for ranks in list(groups.values())[_MOST_OTHERS:] for rank in ranks]:
+        lines[_MOST_OTHERS:] = [f"Also on {format_ranks(rest)}: other errors"]
+    return "\n".join(lines)

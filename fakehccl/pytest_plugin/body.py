@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import inspect
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from types import MethodType
@@ -18,9 +18,6 @@ from fakehccl.pytest_plugin.fixtures import PerRank
 
 __tracebackhide__ = True
 
-Substitutes = Mapping[int, Any]
-"""What a rank gets in place of a fixture's value, by the id of that value."""
-
 
 @dataclass(frozen=True)
 class Body:
@@ -31,9 +28,12 @@ class Body:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
-    def run(self, comm: Communicator, substitutes: Substitutes) -> Any:
+    def run(
+        self, comm: Communicator, patch: pytest.MonkeyPatch, values: dict[int, Any] | None = None
+    ) -> Any:
+        """`values` has what this rank gets in place of some fixtures' values, by their ids."""
         with ExitStack() as exits:
-            scope = RankScope(comm, exits, self.item.instance, substitutes)
+            scope = RankScope(comm, patch, exits, self.item.instance, values or {})
             for value in list(self.item.funcargs.values()):
                 if isinstance(value, PerRank):  # autouse and usefixtures are no arguments
                     scope.own(value)
@@ -44,11 +44,18 @@ class RankScope:
     """One rank's values of a test's fixtures."""
 
     def __init__(
-        self, comm: Communicator, exits: ExitStack, instance: object, substitutes: Substitutes
+        self,
+        comm: Communicator,
+        patch: pytest.MonkeyPatch,
+        exits: ExitStack,
+        instance: object,
+        values: dict[int, Any],
     ) -> None:
         self.comm = comm
+        self.patch = patch
+        """Its patches, of `os.environ` too, are seen by this rank alone."""
         self.exits = exits
-        self._values = dict(substitutes)
+        self._values = dict(values)
         self._instance = instance
         if instance is not None:
             own = self._values[id(instance)] = copy.copy(instance)
@@ -59,6 +66,8 @@ class RankScope:
         """This rank's version of a value that pytest made once for the process."""
         if isinstance(value, pytest.FixtureRequest):
             return _RankRequest(value, self)
+        if isinstance(value, pytest.MonkeyPatch):
+            return self.patch
         if isinstance(value, PerRank) and id(value) not in self._values:
             self._values[id(value)] = value._make(self)
         return own_copy(value, self._values)

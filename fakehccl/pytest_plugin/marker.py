@@ -81,10 +81,19 @@ def job_of(item: pytest.Item) -> Job | None:
         )
     return Job(
         size=counts[0],
-        seed=params.get(_SEED, next(iter(options.seeds(item.config)), None)),
+        seed=seed_of(item),
         engine=mark.kwargs.get("engine", "thread"),
         chip=mark.kwargs.get("chip", options.chip(item.config)),
     )
+
+
+def seed_of(item: pytest.Item) -> int | None:
+    # A marker that a hook added after collection came too late to multiply the test.
+    first = next(iter(options.seeds(item.config)), None) if is_marked(item) else None
+    seed: int | None = (
+        item.callspec.params.get(_SEED, first) if hasattr(item, "callspec") else first
+    )
+    return seed
 
 
 def _check_kind(item: pytest.Item) -> None:

@@ -1,17 +1,34 @@
 """The hooks that put ranks in place of pytest's one call of a test function."""
 
-from collections.abc import Generator
-from typing import Any
+import os
+import shlex
+from collections.abc import Callable, Generator
+from typing import Any, Protocol
 
 import pytest
 
+from collectives.registry import started_by_mpi_launcher
 from fakehccl.compute_threads import one_compute_thread
-from fakehccl.pytest_plugin import emulated
+from fakehccl.pytest_plugin import options
 from fakehccl.pytest_plugin.body import Body
+from fakehccl.pytest_plugin.emulated import EmulatedRunner
 from fakehccl.pytest_plugin.fixtures import PerRank
-from fakehccl.pytest_plugin.marker import job_of
+from fakehccl.pytest_plugin.marker import Job, job_of, seed_of
+from fakehccl.pytest_plugin.properties import Property
+from fakehccl.pytest_plugin.tracebacks import add_section
 
 __tracebackhide__ = True
+
+
+class Runner(Protocol):
+    """Runs one test on one backend."""
+
+    def run(self, body: Body) -> Any: ...
+
+    def run_property(self, test: Property) -> None: ...
+
+
+RUNNER = pytest.StashKey[Callable[[pytest.Function, Job], Runner]]()
 
 
 @pytest.hookimpl(wrapper=True)
@@ -58,9 +75,45 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> Generator[None, object, o
     job = job_of(pyfuncitem)
     if job is None:
         return (yield)
+    runner = pyfuncitem.config.stash.get(RUNNER, EmulatedRunner)(pyfuncitem, job)
     function = pyfuncitem.obj
+
+    def on_ranks(**kwargs: Any) -> Any:
+        body = Body(pyfuncitem, function, (), kwargs)
+        if hasattr(function, "hypothesis"):
+            return runner.run_property(Property(body))
+        return runner.run(body)
+
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(
-            pyfuncitem, "obj", lambda **kw: emulated.run(job, Body(pyfuncitem, function, (), kw))
-        )
+        patch.setattr(pyfuncitem, "obj", on_ranks)
         return (yield)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(
+    item: pytest.Item, call: pytest.CallInfo[None]
+) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    report = yield
+    seed = seed_of(item)
+    if report.failed and call.when == "call" and seed is not None:
+        add_section(report, "Replay this schedule", _replay_command(item, seed))
+    return report
+
+
+def _replay_command(item: pytest.Item, seed: int) -> str:
+    config = item.config
+    path = os.path.relpath(item.path, config.invocation_params.dir)
+    words = ["pytest", f"--fakehccl-seed={seed}"]
+    if chip := config.getoption("fakehccl_chip"):
+        words.append(f"--fakehccl-chip={chip}")
+    classes = [node.name for node in item.listchain() if isinstance(node, pytest.Class)]
+    return shlex.join([*words, "::".join([path, *classes, item.name])])
+
+
+def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> None:
+    if started_by_mpi_launcher() and not options.uses_mpi(config):
+        terminalreporter.write_line(
+            "fakehccl: mpiexec started this process, but its ranks were emulated; "
+            "add --with-mpi to run them on MPI",
+            yellow=True,
+        )

@@ -2,6 +2,7 @@
 
 import ctypes
 import random
+import warnings
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
@@ -58,6 +59,22 @@ class PythonRandom(ProcessState):
 
     def install(self, saved: Any) -> None:
         random.setstate(saved)
+
+
+class WarningFilters(ProcessState):
+    """What `warnings.catch_warnings`, and so `pytest.warns`, replaces for the length of a block."""
+
+    _module: Any = warnings  # typeshed leaves out its private names
+
+    def capture(self, installed: Any) -> Any:
+        state = (warnings.filters, warnings.showwarning, self._module._showwarnmsg_impl)
+        is_same = installed is not None and state[0] is installed[0] and state == installed
+        return installed if is_same else state
+
+    def install(self, saved: Any) -> None:
+        module = self._module
+        module.filters, module.showwarning, module._showwarnmsg_impl = saved
+        module._filters_mutated()
 
 
 class _NumpyGenerator(NamedTuple):

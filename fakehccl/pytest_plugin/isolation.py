@@ -1,0 +1,125 @@
+"""Gives each emulated rank its own share of what pytest's tools change in the process."""
+
+from __future__ import annotations
+
+import inspect
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import pytest
+
+from fakehccl.runtime.isolation import ProcessState
+
+__tracebackhide__ = True
+
+_ABSENT = object()
+
+
+class Streams(ProcessState):
+    """Whether pytest is capturing, and where `print` goes.
+
+    A rank that is in the debugger has switched capturing off. It must find it so when it steps
+    over a call, whatever the others did meanwhile.
+    """
+
+    def __init__(self, config: pytest.Config) -> None:
+        self._manager: Any = config.pluginmanager.get_plugin("capturemanager")
+        self._capturing = getattr(self._manager, "_global_capturing", None)
+
+    def _is_on(self) -> bool:
+        return self._capturing is not None and bool(self._capturing.is_started())
+
+    def capture(self, installed: Any) -> Any:
+        state = (self._is_on(), sys.stdin, sys.stdout, sys.stderr)
+        return installed if state == installed else state
+
+    def install(self, saved: Any) -> None:
+        if saved[0] and not self._is_on():
+            self._manager.resume()
+        elif self._is_on() and not saved[0]:
+            self._manager.suspend(in_=True)
+        _, sys.stdin, sys.stdout, sys.stderr = saved
+
+
+class UnreadOutput(ProcessState):
+    """What `capsys` or one of its kin holds, so that each rank reads back only what it wrote."""
+
+    def __init__(self, fixture: pytest.CaptureFixture[Any]) -> None:
+        self._fixture = fixture
+        self._left: list[Any] = []
+
+    def capture(self, installed: Any) -> Any:
+        return self._fixture.readouterr()
+
+    def install(self, saved: Any) -> None:
+        self._fixture._captured_out, self._fixture._captured_err = saved
+
+    def keep_the_rest(self) -> None:
+        """Each rank calls this as it ends."""
+        self._left.append(self._fixture.readouterr())
+
+    def write_the_rest(self) -> None:
+        """What no rank read belongs in the report."""
+        for out, err in self._left:
+            for stream, text in ((sys.stdout, out), (sys.stderr, err)):
+                target: Any = stream if isinstance(text, str) else stream.buffer
+                target.write(text)
+
+
+class Patches(ProcessState):
+    """A `monkeypatch` for each rank, whose patches are in place only while that rank runs."""
+
+    def __init__(self) -> None:
+        self._running: list[pytest.MonkeyPatch] = []
+
+    @contextmanager
+    def context(self) -> Iterator[pytest.MonkeyPatch]:
+        """`MonkeyPatch.context`, for the running rank."""
+        with pytest.MonkeyPatch.context() as patch:
+            vars(patch)["context"] = self.context
+            self._running.append(patch)
+            try:
+                yield patch
+            finally:
+                self._running.remove(patch)
+
+    def capture(self, installed: Any) -> Any:
+        lifted = [(patch, _lift(patch)) for patch in reversed(self._running)]
+        self._running = []
+        return lifted[::-1]
+
+    def install(self, saved: Any) -> None:
+        for patch, steps in saved:
+            self._running.append(patch)
+            for step in steps:
+                step()
+
+
+def _lift(patch: pytest.MonkeyPatch) -> list[Callable[[], None]]:
+    """Undo `patch`, and give the steps that put back what its targets held just now."""
+    steps: list[Callable[[], None]] = []
+    for target, name, _ in patch._setattr:
+        if inspect.isclass(target):
+            value = vars(target).get(name, _ABSENT)  # getattr would unwrap a staticmethod
+        else:
+            value = getattr(target, name, _ABSENT)
+        if value is _ABSENT:
+            steps.append(partial(patch.delattr, target, name, raising=False))
+        else:
+            steps.append(partial(patch.setattr, target, name, value, raising=False))
+    for mapping, key, _ in patch._setitem:
+        if key in mapping:
+            steps.append(partial(patch.setitem, mapping, key, mapping[key]))
+        else:
+            steps.append(partial(patch.delitem, mapping, key, raising=False))
+    if patch._cwd is not None:
+        steps.append(partial(patch.chdir, os.getcwd()))
+    if patch._savesyspath is not None:
+        added = [path for path in sys.path if path not in patch._savesyspath]
+        steps += [partial(patch.syspath_prepend, path) for path in reversed(added)]
+    patch.undo()
+    return steps

@@ -1,0 +1,105 @@
+"""The plugin's own line between the processes, apart from any that a test can use or break."""
+
+import pickle
+import time
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import pytest
+
+from collectives import Communicator
+from collectives.mpi.library import load
+from collectives.mpi.running import world_on
+from collectives.watchers import Watcher
+from fakehccl.pytest_plugin.blame import Blame, blame_for
+from fakehccl.pytest_plugin.mpi.alarm import Alarm
+
+__tracebackhide__ = True
+
+T = TypeVar("T")
+
+_SHORTEST_NAP, _LONGEST_NAP = 2e-5, 5e-3
+
+
+class Leaving(NamedTuple):
+    """What a process sends when its session ends."""
+
+    reason: str
+    status: int
+    warnings: list[Any]
+
+
+class Processes:
+    def __init__(self, grace: float) -> None:
+        self._world = load().COMM_WORLD.Dup()
+        self.rank: int = self._world.Get_rank()
+        self.size: int = self._world.Get_size()
+        self.alarm = Alarm(self.rank, grace, self._world.Abort)
+        self._are_in_step = True
+        self._leading: dict[int, Any] = {self.size: self._world}
+        self._early_end = ("the MPI processes are out of step", int(pytest.ExitCode.INTERRUPTED))
+
+    def leading(self, count: int) -> Any:
+        """An mpi4py communicator of the first `count` processes; None on the rest. All call."""
+        if count not in self._leading:
+            self._leading[count] = self._world.Split(int(self.rank >= count), self.rank)
+        return self._leading[count] if self.rank < count else None
+
+    @contextmanager
+    def new_world(self, members: Any, watchers: Sequence[Watcher] = ()) -> Iterator[Communicator]:
+        """A world for one test, so that nothing it leaves undone can reach the next."""
+        with world_on(members, watchers) as comm:
+            try:
+                yield comm
+            except BaseException as error:
+                if blame_for(error) >= Blame.COLLECTIVE:
+                    self.alarm.start("".join(traceback.format_exception(error)))
+                raise
+
+    def exchange(self, topic: str, value: T) -> list[T]:
+        """Every process's `value`. If they are not all at `topic`, the session ends."""
+        if self._are_in_step:
+            self._are_in_step = False  # and so it stays, if this is interrupted
+            messages = self._gather((topic, value))
+            self.alarm.stop()
+            if all(theirs == topic for theirs, _ in messages):
+                self._are_in_step = True
+                return [theirs for _, theirs in messages]
+            self._early_end = _explain(messages)
+        pytest.exit(*self._early_end)
+
+    def _gather(self, message: object) -> list[Any]:
+        sent = np.frombuffer(pickle.dumps(message), np.uint8)
+        length, lengths = np.array([sent.size]), np.empty(self.size, int)
+        self._wait(self._world.Iallgather(length, lengths))
+        received = np.empty(lengths.sum(), np.uint8)
+        self._wait(self._world.Iallgatherv(sent, [received, lengths.tolist()]))
+        edges = accumulate(lengths.tolist(), initial=0)
+        return [pickle.loads(received[start:end].data) for start, end in pairwise(edges)]
+
+    def _wait(self, request: Any) -> None:
+        """MPI's own wait spins, and would take a core from the processes that are working."""
+        from collectives.mpi.job import serve_all  # it imports MPI, so not before load()
+
+        start = time.monotonic()
+        while True:
+            try:
+                while not request.Test():
+                    serve_all()  # a communicator that outlives its test may still owe a peer
+                    waited = time.monotonic() - start
+                    time.sleep(min(max(waited / 8, _SHORTEST_NAP), _LONGEST_NAP))
+                return
+            except pytest.fail.Exception:
+                continue  # pytest-timeout's signal, which also comes where the test still runs
+
+
+def _explain(messages: list[tuple[str, Any]]) -> tuple[str, int]:
+    for rank, (_, value) in enumerate(messages):
+        if isinstance(value, Leaving):
+            return f"MPI process {rank} stopped: {value.reason}", value.status
+    places = "; ".join(f"{rank} is at {topic}" for rank, (topic, _) in enumerate(messages))
+    return f"the MPI processes are out of step: {places}", int(pytest.ExitCode.INTERRUPTED)

@@ -1,0 +1,159 @@
+"""Runs a test's body on the first of the MPI processes, as many as its marker asks for."""
+
+import os
+import pickle
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pytest
+
+from collectives.wording import format_error
+from fakehccl.compute_threads import one_compute_thread
+from fakehccl.hccl.cluster import Cluster
+from fakehccl.hccl.limits import limits_of
+from fakehccl.hccl.state import on_cluster
+from fakehccl.pytest_plugin import properties
+from fakehccl.pytest_plugin.blame import Blame, blame_for
+from fakehccl.pytest_plugin.body import Body
+from fakehccl.pytest_plugin.marker import Job
+from fakehccl.pytest_plugin.mpi.processes import Processes
+
+__tracebackhide__ = True
+
+_NEXT_EXAMPLE = "hypothesis's next example"
+
+
+class _SearchEnded(NamedTuple):
+    culprit: int | None
+    """The process, other than the first, whose exception is the test's."""
+    notes: list[str]
+
+
+class MpiRunner:
+    """Every process makes one of these for the test, even a process that it leaves idle."""
+
+    def __init__(self, processes: Processes, item: pytest.Function, job: Job) -> None:
+        self._processes = processes
+        self._cluster = Cluster.describe(job.size, None, job.chip)
+        self._members = processes.leading(job.size)
+        self._shared_paths = _share_paths(processes, item)
+        self._last_error: BaseException | None = None
+
+    def run(self, body: Body) -> Any:
+        if self._members is None:
+            return None
+        with (
+            one_compute_thread(),
+            self._processes.new_world(self._members, limits_of(self._cluster)) as comm,
+            on_cluster(self._cluster),
+            pytest.MonkeyPatch.context() as patch,
+        ):
+            return body.run(comm, patch, self._shared_paths)
+
+    def run_property(self, test: properties.Property) -> None:
+        if self._processes.rank == 0:
+            self._lead_search(test)
+        else:
+            self._follow_search(test)
+
+    def _lead_search(self, test: properties.Property) -> None:
+        """Only this process draws. Searches of their own would part ways at the first failure."""
+        ended = _SearchEnded(None, [])
+
+        def run_everywhere(body: Body) -> None:
+            self._processes.exchange(_NEXT_EXAMPLE, _pickle_example(test.drawn(body)))
+            if (error := self._try_example(body)) is not None:
+                raise error
+
+        try:
+            test.search(run_everywhere)
+        except BaseException as error:
+            if not hasattr(error, "fakehccl_rank"):
+                raise
+            ended = _SearchEnded(error.fakehccl_rank, getattr(error, "__notes__", []))
+        finally:
+            self._processes.exchange(_NEXT_EXAMPLE, ended)
+
+    def _follow_search(self, test: properties.Property) -> None:
+        endings: list[_SearchEnded | BaseException] = []
+
+        def follow() -> None:
+            try:
+                while isinstance(order := self._next_order(), bytes):
+                    self._try_example(test.example(pickle.loads(order)))
+                endings.append(order)
+            except Exception as error:
+                endings.append(error)
+
+        properties.within_an_example(follow)
+        if isinstance(ended := endings[0], BaseException):
+            raise ended
+        if ended.culprit == self._processes.rank:
+            assert self._last_error is not None  # hypothesis runs the least example last
+            for note in ended.notes:
+                self._last_error.add_note(note)
+            raise self._last_error
+
+    def _next_order(self) -> Any:
+        return self._processes.exchange(_NEXT_EXAMPLE, None)[0]
+
+    def _try_example(self, body: Body) -> BaseException | None:
+        """Run one example, and give what hypothesis is to see of the exception that explains it."""
+        own = None
+        try:
+            self.run(body)
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:
+            own = self._last_error = error
+        summary = "" if own is None else format_error(own)
+        is_rejection = own is not None and properties.is_rejection(own)
+        outcomes = self._processes.exchange(
+            "an example's end", (blame_for(own), summary, is_rejection)
+        )
+        culprit = max(range(len(outcomes)), key=lambda rank: outcomes[rank][0])
+        return own if culprit == self._processes.rank else _stand_in(culprit, *outcomes[culprit])
+
+
+def _stand_in(rank: int, blame: Blame, summary: str, is_rejection: bool) -> BaseException | None:
+    """An exception that steers hypothesis as the one on `rank` would."""
+    from hypothesis.errors import UnsatisfiedAssumption
+
+    if blame == Blame.NONE:
+        return None
+    if is_rejection:
+        return UnsatisfiedAssumption(summary)
+    kind = pytest.skip.Exception if blame in (Blame.SKIP, Blame.EXIT) else AssertionError
+    error: BaseException = kind(f"rank {rank} raised {summary}")
+    vars(error)["fakehccl_rank"] = rank
+    return error
+
+
+def _pickle_example(drawn: dict[str, Any]) -> bytes:
+    from hypothesis.errors import InvalidArgument
+
+    try:
+        return pickle.dumps(drawn)
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        raise InvalidArgument(
+            f"the example cannot be sent to the other MPI processes: {error}. Draw plain data"
+        ) from error
+
+
+def _share_paths(processes: Processes, item: pytest.Function) -> dict[int, Any]:
+    """Emulated ranks share `tmp_path` and the paths made from it, so here all use the first's."""
+    factory: Any = item.funcargs.get("tmp_path_factory")
+    own = {
+        name: value
+        for name, value in item.funcargs.items()
+        if factory is not None
+        and isinstance(value, os.PathLike)
+        and Path(value).is_relative_to(factory.getbasetemp())
+    }
+    texts = {name: os.fspath(path) for name, path in own.items()}
+    base = None if factory is None else factory.getbasetemp()
+    first_base, first = processes.exchange(f"the paths of {item.nodeid}", (base, texts))[0]
+    if first_base is None or not first_base.exists():  # another host, with a disk of its own
+        return {}
+    kinds: dict[str, Any] = {name: type(path) for name, path in own.items()}
+    return {id(own[name]): kinds[name](first[name]) for name in own.keys() & first.keys()}
