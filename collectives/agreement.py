@@ -4,14 +4,15 @@ from collections.abc import Sequence
 
 from collectives.call import GATHERS, Call
 from collectives.errors import MismatchError
-from collectives.wording import format_ranks, format_table, group_rows, join_words
+from collectives.wording import Row, format_ranks, format_table, group_rows, join_words
 
-_ASPECTS = ("kind", "dtype", "op", "root", "axis", "shape", "sizes")
+_ASPECTS = ("kind", "dtype", "op", "root", "axis", "shape", "sizes", "layouts")
 
 _REMEDIES = {
     "kind": "Every rank must make the same calls in the same order.",
     "dtype": "Convert x to one dtype on every rank, Python scalars too.",
     "shape": "Every rank must state the same shape, but for lengths that sizes= gives.",
+    "layouts": "Every rank must move an array of one shape between the same two layouts.",
 }
 
 
@@ -28,7 +29,8 @@ def signature(call: Call) -> tuple[object, ...]:
     kind = (call._whole or call).kind
     dtype = None if call.dtype is None else call.dtype.name
     axes = call.axis, call.concat_axis
-    return (kind, call._whole is None), dtype, call.op, call.root, axes, tuple(shape), sizes
+    form = kind, call._whole is None
+    return form, dtype, call.op, call.root, axes, tuple(shape), sizes, call._purpose
 
 
 def is_pairwise(call: Call) -> bool:
@@ -57,7 +59,7 @@ def compare_collectives(calls: Sequence[Call], number: int, is_world: bool) -> M
             call.world_ranks[rank] for rank, call in enumerate(calls) if call._refusal is not None
         )
         problem, remedy = f"was refused on {refusers}", "A refused call still takes its turn."
-    elif aspects := _differences(distinct):
+    elif aspects := _blaming_layouts(_differences(distinct), distinct):
         problem = f"differs in {join_words(aspects)}"
         remedy = _REMEDIES.get(aspects[0], f"Every rank must pass the same {aspects[0]}.")
     elif is_pairwise(calls[0]) and (remedy := _unmatched_pair(calls, distinct)):
@@ -65,7 +67,7 @@ def compare_collectives(calls: Sequence[Call], number: int, is_world: bool) -> M
     else:
         return None
     members = calls[0].world_ranks
-    rows = {id(call): (str(call), call.site) for call in distinct}
+    rows = {id(call): _row(call) for call in distinct}
     table = format_table(group_rows(zip(members, (rows[id(call)] for call in calls), strict=True)))
     where = name_group(members, is_world)
     return MismatchError(f"call {number} on {where} {problem}\n{table}\n{remedy}")
@@ -74,16 +76,17 @@ def compare_collectives(calls: Sequence[Call], number: int, is_world: bool) -> M
 def compare_messages(send: Call, recv: Call) -> MismatchError | None:
     """The error for a send and the receive that it met, or None if they fit."""
     aspects = [name for name in ("dtype", "shape") if getattr(send, name) != getattr(recv, name)]
-    if not aspects:
+    if not (aspects := _blaming_layouts(aspects, (send, recv))):
         return None
     assert send.dst is not None
     assert recv.src is not None
     sender, receiver = send.world_ranks[recv.src], send.world_ranks[send.dst]
-    table = format_table({(str(send), send.site): [sender], (str(recv), recv.site): [receiver]})
+    table = format_table({_row(send): [sender], _row(recv): [receiver]})
+    remedy = "Messages of one tag match in the order posted; like= or out= must fit what is sent."
     return MismatchError(
         f"a send from rank {sender} and its receive on rank {receiver} differ in "
         f"{join_words(aspects)}\n{table}\n"
-        "Messages of one tag match in the order posted; like= or out= must fit what is sent."
+        f"{_REMEDIES['layouts'] if 'layouts' in aspects else remedy}"
     )
 
 
@@ -91,6 +94,16 @@ def name_group(members: tuple[int, ...], is_world: bool) -> str:
     if is_world:
         return f"the world group ({len(members):,} rank{'s' * (len(members) > 1)})"
     return f"the group of {format_ranks(members)}"
+
+
+def _row(call: Call) -> Row:
+    return str(call) if call._purpose is None else f"{call} {call._purpose}", call.site
+
+
+def _blaming_layouts(aspects: list[str], calls: Sequence[Call]) -> list[str]:
+    """Where ranks make different moves, that is the cause of whatever else differs."""
+    purposes = {call._purpose for call in calls}
+    return ["layouts"] if len(purposes) > 1 and None not in purposes else aspects
 
 
 def _differences(calls: Sequence[Call]) -> list[str]:

@@ -55,6 +55,8 @@ class Call:
     """An earlier step belongs to the same call of the user's, so this one is not numbered."""
     _refusal: str | None = field(default=None, compare=False, repr=False)
     """Why the call was refused, if it only takes its turn."""
+    _purpose: str | None = field(default=None, compare=False, repr=False)
+    """The change of layout that this call serves. Calls that fit may yet serve different ones."""
 
     @cached_property
     def send_counts(self) -> tuple[int, ...]:

@@ -28,7 +28,7 @@ _group_numbers = itertools.count(1)
 class Dispatcher:
     """What one `Communicator` handle knows besides its backend."""
 
-    __slots__ = ("backend", "guards", "is_closed", "kept_groups", "number", "watchers")
+    __slots__ = ("backend", "guards", "is_closed", "kept_groups", "number", "purpose", "watchers")
 
     def __init__(self, backend: Backend, watchers: Sequence[Watcher] = (), number: int = 0) -> None:
         self.backend = backend
@@ -36,6 +36,8 @@ class Dispatcher:
         self.number = number
         self.guards = backend.checks_buffers
         self.is_closed = False
+        self.purpose: str | None = None
+        """Set during a change of layout, and stamped on each call."""
         self.kept_groups: dict[bytes, Any] = {}
         """The communicators that the library made for its own use. They close with this one."""
 
@@ -56,7 +58,7 @@ class Dispatcher:
             self.require_open(kind)
         try:
             array = as_array(x, "x")
-            call = plan(kind, backend.rank, backend.world_ranks, array, site, args)
+            call = plan(kind, backend.rank, backend.world_ranks, array, site, args, self.purpose)
             transfer = self.transfer(call, array, out, is_blocking=True)
             event = self.announce(call, is_blocking=True) if self.watchers else None
         except Exception as error:
@@ -97,7 +99,8 @@ class Dispatcher:
             raise
 
     def plan(self, kind: str, like: object, site: Site, args: tuple[object, ...]) -> Call:
-        return plan(kind, self.backend.rank, self.backend.world_ranks, like, site, args)
+        backend = self.backend
+        return plan(kind, backend.rank, backend.world_ranks, like, site, args, self.purpose)
 
     def bare_call(self, kind: str, site: Site, **fields: Any) -> Call:
         """A call that takes no array."""

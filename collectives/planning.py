@@ -29,6 +29,7 @@ class Request(NamedTuple):
     shape: Shape
     dtype: np.dtype[Any]
     site: Site
+    purpose: str | None
 
     @property
     def size(self) -> int:
@@ -41,6 +42,7 @@ class Request(NamedTuple):
             shape=self.shape,
             dtype=self.dtype,
             site=self.site,
+            _purpose=self.purpose,
             result_shape=result_shape,
             **fields,
         )
@@ -184,16 +186,18 @@ def plan(
     x: Any,
     site: Site,
     args: tuple[object, ...],
+    purpose: str | None,
 ) -> Call:
     """The call that `args` ask for on an array like `x`."""
     if not _PLAIN_TYPES.issuperset(map(type, args)):
-        return PLANNERS[kind](Request(kind, rank, world_ranks, x.shape, x.dtype, site), *args)
+        request = Request(kind, rank, world_ranks, x.shape, x.dtype, site, purpose)
+        return PLANNERS[kind](request, *args)
     # The remembered Call keeps world_ranks alive, so that id is not reused.
-    key = kind, id(world_ranks), x.shape, x.dtype, site, args
+    key = kind, id(world_ranks), x.shape, x.dtype, site, args, purpose
     call = _remembered.get(key)
     if call is None:
         if len(_remembered) >= _MOST_REMEMBERED:
             _remembered.clear()
-        request = Request(kind, rank, world_ranks, x.shape, x.dtype, site)
+        request = Request(kind, rank, world_ranks, x.shape, x.dtype, site, purpose)
         call = _remembered[key] = PLANNERS[kind](request, *args)
     return call

@@ -1,5 +1,6 @@
 """What a change of layout moves, worked out with no communicator and no data."""
 
+import hashlib
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -7,11 +8,13 @@ from functools import cached_property
 import numpy as np
 
 from collectives.sharding.boxes import exact_sum
-from collectives.sharding.layout import Layout, check_layout
-from collectives.sharding.mesh import as_rank
+from collectives.sharding.layout import Layout, check_layout, shortest_spelling
+from collectives.sharding.mesh import Mesh, as_rank
 from collectives.sharding.stages import choose_stages
 from collectives.sharding.steps import Stage, Step
 from collectives.sharding.tiling import Holdings, Tiling
+
+_LONGEST_WORDS = 120
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,11 @@ class Plan:
         return exact_sum(stage.lacking if rank is None else stage.lacking[stage.old.ranks == rank])
 
     @cached_property
+    def _purpose(self) -> str:
+        """What ranks compare along with their calls, in words that no spelling changes."""
+        return f"to move {self.shape} from {_plain_words(self.src)} to {_plain_words(self.dst)}"
+
+    @cached_property
     def _stages(self) -> tuple[Stage, ...]:
         old, new = self._tilings()
         ranks = np.sort(np.append(old.holders, new.holders))
@@ -75,6 +83,16 @@ class Plan:
         added = [axis for axis in new.summed_axes if axis not in kept]
         terms = src.mesh._count(kept)
         return old.with_leading_dim(terms, kept), new.with_leading_dim(terms, kept + added)
+
+
+def _plain_words(layout: Layout) -> str:
+    """The layout with its axes by index. A digest stands for the tail of a long one."""
+    mesh = Mesh(layout.mesh.shape, ranks=layout.mesh._ranks)
+    dims = map(shortest_spelling, layout.cut_axes)
+    text = repr(Layout(mesh, dims, partial=layout.partial_axes, splits=layout.splits))
+    if len(text) <= _LONGEST_WORDS:
+        return text
+    return f"{text[:_LONGEST_WORDS]}... #{hashlib.sha256(text.encode()).hexdigest()[:12]})"
 
 
 def plan_redistribution(shape: Iterable[int], src: Layout, dst: Layout) -> Plan:

@@ -45,8 +45,13 @@ def move(
     for index, stage in enumerate(plan._stages):
         step = steps[index] if steps else None
         group = subgroup(comm, stage, step)
-        if step is not None:
+        if step is None:
+            continue
+        group._dispatcher.purpose = plan._purpose
+        try:
             shard = _RUN[step.kind](group, step, reshaped(shard, box_shape(step.old_box)))
+        finally:
+            group._dispatcher.purpose = None
     box = dst.box(shape, comm.rank)
     if box is None:
         return None

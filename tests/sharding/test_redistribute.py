@@ -15,6 +15,7 @@ from fakehccl.testing import all_layouts
 from tests.sharding.cases import cut, lacking, moved, moves, reference_moves, seeded, terms_for
 
 LINE, GRID, SQUARE = Mesh(8), Mesh((2, 4)), Mesh((2, 2))
+TILES, TRANSPOSED = Layout(SQUARE, (0, 1)), Layout(SQUARE, (1, 0))
 
 
 def check_move(size, shape, src, dst, dtype="float32"):
@@ -155,6 +156,39 @@ def test_ranks_that_ask_for_different_layouts_are_told_their_lines():
 
     with pytest.raises(collectives.MismatchError, match=r"rank 5 +all_to_all.*test_redistribute"):
         fakehccl.run(program, 8)
+
+
+@pytest.mark.ranks(4)
+def test_collectives_that_fit_but_serve_different_moves_are_refused(comm):
+    x = ShardedArray.from_global(comm, np.eye(4), TRANSPOSED if comm.rank == 1 else TILES)
+    with pytest.raises(collectives.MismatchError, match="differs in layouts") as failure:
+        x.to_global()
+    _, others, odd_one, remedy = str(failure.value).splitlines()
+    assert f"all_gather(float64[4]) to move (4, 4) from {TILES}" in others
+    assert f"all_gather(float64[4]) to move (4, 4) from {TRANSPOSED}" in odd_one
+    assert odd_one.split()[:2] == ["rank", "1"]
+    assert "test_redistribute.py" in odd_one
+    assert "between the same two layouts" in remedy
+
+
+@pytest.mark.ranks(4)
+def test_messages_that_fit_but_serve_different_moves_are_refused(comm):
+    src, dst = (TRANSPOSED, TILES) if comm.rank == 1 else (TILES, TRANSPOSED)
+    x = ShardedArray.from_global(comm, np.eye(4), src)
+    if comm.rank in (0, 3):  # a transpose leaves their tiles in place
+        x.redistribute(dst)
+        return
+    with pytest.raises(collectives.MismatchError, match="receive on rank 2 differ in layouts"):
+        x.redistribute(dst)
+
+
+@pytest.mark.ranks(4)
+def test_ranks_may_spell_one_layout_differently(comm):
+    mesh = Mesh((2, 2), names=("x", "y"))
+    src = Layout(mesh, ("x", ("y",))) if comm.rank else Layout(SQUARE, (0, 1))
+    whole = np.arange(16).reshape(4, 4)
+    np.testing.assert_array_equal(ShardedArray.from_global(comm, whole, src).to_global(), whole)
+    assert comm.all_reduce(1) == 4
 
 
 @seeded(100)
