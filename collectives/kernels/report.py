@@ -9,13 +9,17 @@ from collectives.kernels.execution import Application
 from collectives.sharding.annotations import Tensor
 from collectives.sharding.array import ShardedArray
 from collectives.sharding.layout import Layout
+from collectives.sharding.mesh import Mesh
 from collectives.sharding.parameter import Parameter
 from collectives.sharding.watching import Move, Watcher
 
 
 @dataclass(frozen=True)
 class LayoutEntry:
-    """A `kind` is "parameter" or "input". `slice_shape` is this rank's: None outside the mesh."""
+    """A `kind` is "parameter" or "input". `slice_shape` is this rank's: None outside the mesh.
+
+    Only `layout` shows which ranks the mesh has, and the pieces of a dim that is split by hand.
+    """
 
     name: str
     kind: str
@@ -90,7 +94,8 @@ class LayoutReport(Watcher):
 
 def _entry(name: str, kind: str, x: ShardedArray) -> LayoutEntry:
     slice_shape = None if x.local is None else x.local.shape
-    return LayoutEntry(name, kind, x.shape, x.layout, *x.layout.to_tensor_map(), slice_shape)
+    cuts_alone = Layout(Mesh(x.layout.mesh.shape), x.layout.cut_axes)
+    return LayoutEntry(name, kind, x.shape, x.layout, *cuts_alone.to_tensor_map(), slice_shape)
 
 
 def _row(entry: LayoutEntry) -> tuple[str, ...]:

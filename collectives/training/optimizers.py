@@ -36,6 +36,8 @@ class _Optimizer:
         if not isinstance(gradients, Mapping):
             kind = type(gradients).__name__
             raise TypeError(f"step needs a dict from parameters to gradients, not {kind}")
+        if strays := [key for key in gradients if not isinstance(key, Parameter | ShardedArray)]:
+            raise TypeError(f"step needs a dict whose keys are Parameters, not {strays[0]!r}")
         placed = [p for p in self._parameters if p in gradients and p.layout is not None]
         for parameter in placed:
             _check_gradient(parameter, gradients[parameter])
