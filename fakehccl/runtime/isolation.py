@@ -33,14 +33,14 @@ class Swapper:
     """Keeps each rank's copy of one `ProcessState`."""
 
     def __init__(self, state: ProcessState) -> None:
-        self._state = state
+        self.state = state
         self._callers = self._installed = state.capture(None)
         self._saved: dict[int | None, Any] = {None: self._callers}
         self._holder: int | None = None
 
     def switch_to(self, rank: int | None) -> None:
         """None stands for whoever called `run`."""
-        state, saved = self._state, self._saved
+        state, saved = self.state, self._saved
         current = saved[self._holder] = state.capture(self._installed)
         if rank not in saved:
             assert rank is not None

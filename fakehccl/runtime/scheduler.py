@@ -44,6 +44,9 @@ class Scheduler:
         if self.running is not None:
             swapper.switch_to(self.running)
 
+    def isolates(self, kind: type[ProcessState]) -> bool:
+        return any(isinstance(swapper.state, kind) for swapper in self._swappers)
+
     def block(self, rank: int) -> None:
         """Let others run until somebody has woken `rank`."""
         self.engine.suspend(rank)
