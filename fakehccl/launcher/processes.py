@@ -13,6 +13,12 @@ _PR_SET_CHILD_SUBREAPER = 36
 _SECONDS_TO_DIE = 2.0
 
 
+def stopping_signals() -> list[signal.Signals]:
+    """Those that end a job in good order. `nohup` has its way."""
+    hears_hangup = signal.getsignal(signal.SIGHUP) != signal.SIG_IGN
+    return [signal.SIGINT, signal.SIGTERM, *([signal.SIGHUP] if hears_hangup else [])]
+
+
 def adopt_orphans() -> None:
     """Keep descendants whose parents have ended within reach of `kill_descendants`."""
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)

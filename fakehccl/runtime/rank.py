@@ -70,7 +70,7 @@ class Rank:
         return post
 
     def refuse(self, channel: Channel, rank: int, call: Call) -> None:
-        if self._is_caller() and self.error is None and rank not in channel.gone:
+        if self.is_caller() and self.error is None and rank not in channel.gone:
             self.last_call = call
             channel.refuse(rank, call)
 
@@ -142,12 +142,12 @@ class Rank:
         self.leave(post.channel, post.rank, reason)
         raise error_for(reason, self.index, post.call, self.world.lost)
 
-    def _is_caller(self) -> bool:
+    def is_caller(self) -> bool:
         scheduler = self._scheduler
         return scheduler.running == self.index and scheduler.engine.is_on_stack_of(self.index)
 
     def _require_caller(self) -> None:
-        if not self._is_caller():
+        if not self.is_caller():
             raise UnsupportedError(self._describe_stranger())
         if self.error is not None:
             raise self.error  # it has crashed, and the program caught that

@@ -95,6 +95,11 @@ class World:
             self._declare_deadlock()
         self.scheduler.give_way(rank.index)
 
+    def pause(self, rank: Rank) -> None:
+        """Let the others run once, for a rank that waits for something we cannot see."""
+        self._wake_satisfied()
+        self.scheduler.give_way(rank.index)
+
     def _on_stall(self) -> None:
         self._polling.clear()
         if self._unfinished and not self._wake_satisfied():

@@ -1,0 +1,157 @@
+"""`fakehccl run`: a script on every rank."""
+
+import argparse
+import math
+import os
+import shlex
+from typing import Any
+
+from fakehccl.backend import NAME
+from fakehccl.emulation import as_cluster
+from fakehccl.hccl.chips import CHIPS, find_chip
+from fakehccl.hccl.rank_table import RankTable
+from fakehccl.launcher.options import Options
+from fakehccl.launcher.script import Script
+from fakehccl.runtime.switching import MOST_THREADS
+
+_USAGE = "%(prog)s [-n N] [options] (script.py | -m module) [args ...]"
+
+_DESCRIPTION = """\
+Run a script as every rank of a job: emulated in this process, or under mpiexec. Output comes in
+whole lines, labelled by rank. The exit status is that of the rank that failed first."""
+
+_EPILOG = """\
+examples:
+  fakehccl run -n 8 train.py --epochs 2
+  fakehccl run -n 8 --backend mpi --timeout 60 -m package.train"""
+
+
+def add_parser(subparsers: Any) -> None:
+    """Add this subcommand."""
+    parser = subparsers.add_parser(
+        "run",
+        help="run a script on emulated ranks or on MPI",
+        usage=_USAGE,
+        description=_DESCRIPTION,
+        epilog=_EPILOG,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add(
+        "-n",
+        type=_count,
+        dest="size",
+        metavar="N",
+        help="the number of ranks; without it the script runs once, and "
+        "torch.multiprocessing.spawn starts emulated ranks",
+    )
+    add("--backend", choices=[NAME, "mpi"], default=NAME, help=f"default: {NAME}, which emulates")
+    add(
+        "--seed",
+        type=int,
+        metavar="S",
+        help="shuffle the order in which emulated ranks run, and seed each rank's generators",
+    )
+    add(
+        "--timeout",
+        type=_seconds,
+        metavar="S",
+        help="end the job after S seconds with status 124, and show where each rank was",
+    )
+    add("--rank-table", metavar="F", help="an HCCL rank table, which sets the size and the servers")
+    add("--chip", metavar="C", help=f"refuse what this chip refuses: {', '.join(CHIPS)}")
+    add("-m", nargs=argparse.REMAINDER, dest="module", help="a module to run, and its arguments")
+    add("script", nargs=argparse.REMAINDER, help="a Python file, and its arguments")
+    add = parser.add_argument_group("with --backend mpi").add_argument
+    add("--hostfile", metavar="F", help="the hosts to run on, in your MPI's own format")
+    add("--mpiexec", metavar="PATH", help="default: the one that goes with mpi4py's library")
+    add(
+        "--mpiexec-args",
+        type=_words,
+        action="extend",
+        default=[],
+        metavar="FLAGS",
+        help="further flags, as in --mpiexec-args='--bind-to core'; may be repeated",
+    )
+    parser.set_defaults(handler=main)
+
+
+def main(args: argparse.Namespace) -> int:
+    """Run the job, and give its exit status."""
+    options = _check(args)
+    if options.backend == "mpi":
+        from fakehccl.launcher.mpi_job import run_on_mpi
+
+        return run_on_mpi(options)
+    from fakehccl.launcher.emulated import run_emulated
+
+    return run_emulated(options)
+
+
+def _check(args: argparse.Namespace) -> Options:
+    script = _script(args)
+    table = None if args.rank_table is None else RankTable.load(args.rank_table)
+    chip = None if args.chip is None else find_chip(args.chip).name
+    size = args.size
+    if size is not None or table is not None:
+        size = as_cluster(size, table, chip).size
+    if args.backend == "mpi":
+        if size is None:
+            raise ValueError("--backend mpi needs the number of ranks; give -n, or --rank-table")
+        if args.hostfile is not None and not os.path.isfile(args.hostfile):
+            raise ValueError(f"--hostfile {args.hostfile} is not a file; check the path")
+    else:
+        for name in ("hostfile", "mpiexec", "mpiexec_args"):
+            if getattr(args, name):
+                raise ValueError(f"--{name.replace('_', '-')} is for MPI; add --backend mpi")
+        if size is not None and size > MOST_THREADS:
+            raise ValueError(
+                f"{size:,} ranks are too many: a script gets a thread for each, and the limit is "
+                f"{MOST_THREADS:,}. For more, call fakehccl.run(fn, size, engine='greenlet')"
+            )
+    return Options(
+        script=script,
+        backend=args.backend,
+        size=size,
+        seed=args.seed,
+        timeout=args.timeout,
+        table_file=args.rank_table and os.path.abspath(args.rank_table),
+        table=table,
+        chip=chip,
+        mpiexec=args.mpiexec,
+        hostfile=args.hostfile,
+        mpiexec_args=tuple(args.mpiexec_args),
+    )
+
+
+def _script(args: argparse.Namespace) -> Script:
+    if args.module:  # argparse hands whatever follows a `--` to the positional
+        return Script.from_module(args.module[0], [*args.module[1:], *args.script])
+    words = args.script[1:] if args.script[:1] == ["--"] else args.script
+    if not words:
+        raise ValueError("nothing to run; give a script, or -m and a module")
+    return Script.from_file(words[0], words[1:])
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a number of ranks, 1 or more, not {text!r}")
+    return int(text)
+
+
+def _seconds(text: str) -> float:
+    try:
+        seconds = float(text)
+    except ValueError:
+        seconds = math.nan
+    if not 0 < seconds < math.inf:
+        raise argparse.ArgumentTypeError(f"expected seconds above 0, such as 60, not {text!r}")
+    return seconds
+
+
+def _words(text: str) -> list[str]:
+    try:
+        return shlex.split(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"cannot split {text!r} into flags: {error}") from None

@@ -1,0 +1,23 @@
+"""What the command line asked for, checked."""
+
+from dataclasses import dataclass
+
+from fakehccl.hccl.rank_table import RankTable
+from fakehccl.launcher.script import Script
+
+
+@dataclass(frozen=True)
+class Options:
+    script: Script
+    backend: str
+    size: int | None
+    """None: run the script once, and let it start ranks."""
+    seed: int | None
+    timeout: float | None
+    table_file: str | None
+    table: RankTable | None
+    """What `table_file` holds. Ranks under MPI read the file themselves."""
+    chip: str | None
+    mpiexec: str | None
+    hostfile: str | None
+    mpiexec_args: tuple[str, ...]
