@@ -92,5 +92,9 @@ class Backend(ABC):
         cannot pair with this call of the others.
         """
 
+    def _name_job(self) -> str | None:
+        """A name that this job's ranks share and no other job has, by which their traces merge."""
+        return None
+
     def close(self) -> None:  # noqa: B027 (optional)
         """Release what this handle holds. Must not block; started calls still complete."""

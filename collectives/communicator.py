@@ -9,7 +9,7 @@ from collectives import composites
 from collectives.arrays import Array
 from collectives.backend import Backend, Work
 from collectives.dispatch import Dispatcher
-from collectives.trace import Trace, as_watchers
+from collectives.trace import Trace, watch_rank
 from collectives.wording import format_ranks
 
 __tracebackhide__ = True
@@ -31,9 +31,7 @@ class Communicator:
                 f"backend={backend!r} is not a collectives.Backend; "
                 "to choose one by name, call collectives.init(backend)"
             )
-        self._dispatcher = Dispatcher(
-            backend, as_watchers(trace, backend.world_ranks[backend.rank])
-        )
+        self._dispatcher = Dispatcher(backend, watch_rank(trace, backend))
 
     @classmethod
     def _over(cls, dispatcher: Dispatcher) -> Self:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from collectives.backend import Backend
 from collectives.communicator import Communicator
 from collectives.dispatch import Dispatcher
-from collectives.trace import Trace, as_watchers
+from collectives.trace import Trace, as_watchers, watch_rank
 from collectives.watchers import Watcher
 
 __tracebackhide__ = True
@@ -64,7 +64,7 @@ def init(
     opened = world.factory(check=check, ordered=ordered, timeout=timeout)
     watchers = (*opened._watchers, *world.watchers) if opened._watchers else world.watchers
     if trace is not None and trace not in watchers:
-        watchers = (*watchers, *as_watchers(trace, opened.world_ranks[opened.rank]))
+        watchers = (*watchers, *watch_rank(trace, opened))
     return Communicator._over(Dispatcher(opened, watchers))
 
 

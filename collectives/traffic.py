@@ -2,7 +2,7 @@
 
 import math
 
-from collectives.call import Call
+from collectives.call import GATHERS, Call
 
 
 def incoming_bytes(call: Call, rank: int) -> dict[int, int]:
@@ -14,6 +14,23 @@ def incoming_bytes(call: Call, rank: int) -> dict[int, int]:
         return {}
     counts = _incoming_elements(call, rank)
     return {peer: n * call.dtype.itemsize for peer, n in counts.items() if n and peer != rank}
+
+
+def received_bytes(call: Call, rank: int) -> int:
+    """The sum of `incoming_bytes`."""
+    share = equal_share(call, rank)
+    if share is None:
+        return sum(incoming_bytes(call, rank).values())
+    return share * (len(call.world_ranks) - 1)
+
+
+def equal_share(call: Call, rank: int) -> int | None:
+    """The bytes from each other rank, if the call takes as much from all. It lists no ranks."""
+    takes_from_all = call.kind in GATHERS or call.kind == "all_to_all"
+    if not takes_from_all or call.root not in (None, rank) or call.sizes or call.recv_sizes:
+        return None
+    assert call.dtype is not None
+    return call.recv_counts[0] * call.dtype.itemsize
 
 
 def _incoming_elements(call: Call, rank: int) -> dict[int, int]:

@@ -31,6 +31,8 @@ class Event:
     """A watcher may set this, to alter a copy of what the rank sends or else its result."""
     check_members: Callable[[tuple[int, ...]], None] | None = None
     """A watcher may set this to see the world ranks that `split` gives, and to refuse them."""
+    on_end: Callable[["Event"], None] | None = None
+    """A watcher may set this, to hear when the call has returned or raised."""
 
     @property
     def world_rank(self) -> int:
@@ -38,6 +40,8 @@ class Event:
 
     def end(self, *, failed: bool = False) -> None:
         self.ended, self.failed = time.time_ns(), failed
+        if self.on_end is not None:
+            self.on_end(self)
 
 
 class Watcher(Protocol):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
 from collectives.arrays import Array
@@ -33,6 +34,9 @@ class FakeBackend(Backend):
 
     def refuse(self, call: Call) -> None:
         self._owner.refuse(self._channel, self.rank, call)
+
+    def _name_job(self) -> str:
+        return str(self._owner.world.shared.setdefault(FakeBackend, os.urandom(8).hex()))
 
     def split(self, call: Call, color: int | None, key: int) -> Backend | None:
         # One rank sorts for all. The default way gathers to each, which is quadratic here.

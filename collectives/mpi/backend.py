@@ -52,6 +52,9 @@ class MpiBackend(Backend):
         if is_usable and threading.get_ident() == job.thread:
             self._post(call, None, None)
 
+    def _name_job(self) -> str:
+        return self._job.name
+
     def subgroup(self, call: Call) -> Backend:
         assert call.members is not None
         job, parent = self._job, self.channel

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 import time
 from collections import deque
@@ -57,7 +58,13 @@ class Job:
         self._mailbox = Mailbox(self._duplicate(parent, timeout), world_ranks)
         self.world = self.open_channel(WORLD, world_ranks)
         self.world.comm, self.world.twin = self._duplicate(parent, timeout), parent
+        self.name = self._agree_on_name()
         live_jobs.append(self)
+
+    def _agree_on_name(self) -> str:
+        name = bytearray(os.urandom(8))
+        serve_until(self._mailbox.comm.Ibcast(name, 0).Test)  # all have just made the duplicates
+        return name.hex()
 
     def _duplicate(self, parent: MPI.Intracomm, timeout: float | None) -> MPI.Intracomm:
         comm, request = parent.Idup()

@@ -1,0 +1,1 @@
+"""The trace file: Chrome trace JSON that Perfetto opens. docs/timelines.md defines the format."""
