@@ -1,5 +1,4 @@
 import inspect
-import subprocess
 import sys
 
 import mindspore as ms
@@ -10,6 +9,7 @@ from mindspore.communication import _comm_helper
 import fakehccl
 from collectives import UnsupportedError
 from fakehccl.adapters.mindspore import swap_in
+from tests.support.mpi import run_to_end
 
 pytestmark = pytest.mark.mindspore
 
@@ -80,12 +80,13 @@ with open(f"{rank}.txt", "w") as file:
 
 
 @pytest.mark.parametrize(
-    "backend", ["fakehccl", pytest.param("mpi", marks=pytest.mark.launches_mpi)]
+    "backend", ["fakehccl", pytest.param("mpi", id="mpiexec", marks=pytest.mark.launches_mpi)]
 )
 def test_the_launcher_swaps_us_in(backend, tmp_path):
     (tmp_path / "train.py").write_text(SCRIPT)
     fakehccl.RankTable.make(2, 2).save(tmp_path / "table.json")
     command = ["-m", "fakehccl", "run", "--backend", backend, "--rank-table", "table.json"]
-    subprocess.run([sys.executable, *command, "train.py"], cwd=tmp_path, check=True, timeout=200)
+    done = run_to_end([sys.executable, *command, "train.py"], cwd=tmp_path)
+    assert done.returncode == 0, done.stdout + done.stderr
     lines = [(tmp_path / f"{rank}.txt").read_text() for rank in range(4)]
     assert lines == ["0 0 4.0\n", "1 1 6.0\n", "2 0 4.0\n", "3 1 6.0\n"]
