@@ -50,8 +50,11 @@ def torch_distributed() -> PerRank:
     import torch.distributed
 
     from fakehccl.adapters.torch import distributed
+    from fakehccl.launcher.variables import variables
 
     def initialise(scope: RankScope) -> Any:
+        for name, value in variables(scope.comm.rank, scope.comm.size).items():
+            scope.patch.setenv(name, value)
         scope.exits.enter_context(distributed(scope.comm))
         return torch.distributed
 

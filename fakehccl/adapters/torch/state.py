@@ -91,11 +91,12 @@ SLOTS = [
 
 
 class TorchState(ProcessState):
-    """Each rank starts with the caller's settings and no groups."""
+    """Each rank starts with no groups, and with the settings that hold when this is made."""
 
-    def __init__(self, seed_of: Callable[[int], int] | None = None) -> None:
-        """Without `seed_of`, each rank's generator starts from the caller's too."""
+    def __init__(self, seed_of: Callable[[int], int | None] = lambda rank: None) -> None:
+        """A rank with no seed takes the generator's present state too."""
         self._seed_of = seed_of
+        self.origin = self.capture(None)
 
     def capture(self, installed: object) -> list[Any]:
         return [slot.get() for slot in SLOTS]
@@ -104,11 +105,10 @@ class TorchState(ProcessState):
         for slot, value in zip(SLOTS, saved, strict=True):
             slot.set(value)
 
-    def initial(self, rank: int, callers: list[Any]) -> list[Any]:
-        values = [slot.start(value) for slot, value in zip(SLOTS, callers, strict=True)]
-        if self._seed_of is not None:
-            seeded = torch.Generator().manual_seed(self._seed_of(rank))
-            values[SLOTS.index(_GENERATOR)] = seeded.get_state()
+    def initial(self, rank: int, callers: object) -> list[Any]:
+        values = [slot.start(value) for slot, value in zip(SLOTS, self.origin, strict=True)]
+        if (seed := self._seed_of(rank)) is not None:
+            values[SLOTS.index(_GENERATOR)] = torch.Generator().manual_seed(seed).get_state()
         return values
 
 
@@ -119,22 +119,16 @@ def isolate(world: World, state: TorchState) -> None:
             "PyTorch keeps grad mode and autograd's state by thread, which ranks on greenlets "
             "share; use engine='thread'"
         )
-    if not is_isolated(world):
-        world.shared[TorchState] = state
+    if not world.scheduler.isolates(TorchState):
         world.scheduler.isolate(state)
-
-
-def is_isolated(world: World) -> bool:
-    return TorchState in world.shared
 
 
 @contextmanager
 def temporary_state() -> Iterator[None]:
     """Start as a new rank would, and put everything back afterwards."""
     state = TorchState()
-    saved = state.capture(None)
-    state.install(state.initial(0, saved))
+    state.install(state.initial(0, None))
     try:
         yield
     finally:
-        state.install(saved)
+        state.install(state.origin)

@@ -4,35 +4,31 @@ from datetime import timedelta
 from typing import Any
 
 from collectives import Communicator, UnsupportedError
-from collectives.adapters.torch.private import HashStore, Store
+from collectives.adapters.torch.private import HashStore, Store, TCPStore
 from collectives.adapters.torch.stores import shared_state_error
-from fakehccl.adapters.torch.state import is_isolated
+from fakehccl.adapters.torch.state import TorchState
 from fakehccl.runtime.rank import Rank, current_rank
 
 __tracebackhide__ = True
 
 
 def open_store(comm: Communicator) -> Store:
-    if comm.size == 1 and current_rank.get() is None:
-        return HashStore()
     rank = current_rank.get()
-    if rank is None or not (is_isolated(rank.world) or len(rank.world.ranks) == 1):
+    if comm.size == 1 and (rank is None or len(rank.world.ranks) == 1):
+        return HashStore()
+    if rank is None or not rank.world.scheduler.isolates(TorchState):
         raise shared_state_error()
-    # C++ does not keep a Python store alive, so the world does.
-    stores = rank.world.shared.setdefault((SharedStore, comm.world_ranks), [])
-    if comm.rank == 0:
-        stores.append(SharedStore())
-    index = rank.local[SharedStore, comm.world_ranks] = (
-        rank.local.get((SharedStore, comm.world_ranks), -1) + 1
-    )
+    # C++ does not keep a Python store alive, so the world does. A script may initialise many times.
+    key = SharedStore, comm.world_ranks
+    rank.local[key] = generation = rank.local.get(key, 0) + 1
+    store: Store = rank.world.shared.setdefault((key, generation), SharedStore())
     comm._unwatched().barrier()
-    store: Store = stores[index]
     return store
 
 
 def _running_rank() -> Rank:
     rank = current_rank.get()
-    if rank is None:
+    if rank is None or not rank.is_caller():
         raise UnsupportedError(
             "a background thread waited for the store of emulated ranks; use the rank's own thread"
         )
@@ -40,9 +36,9 @@ def _running_rank() -> Rank:
 
 
 def _give_way() -> None:
-    """For loops that poll the store: go on only when no other rank can."""
-    answers = iter([False])
-    _running_rank().wait_until(lambda: next(answers, True), "polls the store")
+    """For loops that poll the store."""
+    rank = _running_rank()
+    rank.world.pause(rank)
 
 
 class SharedStore(Store):
@@ -83,3 +79,17 @@ class SharedStore(Store):
 
     def clone(self) -> "SharedStore":
         return self
+
+
+class InMemoryTCPStore(SharedStore):
+    """For scripts that make their own TCPStore, whose master would wait without giving way."""
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        return TCPStore(*args, **kwargs) if current_rank.get() is None else super().__new__(cls)
+
+    def __init__(self, host_name: str, port: int, *args: Any, **kwargs: Any) -> None:
+        super().__init__()
+        opened = _running_rank().world.shared.setdefault(InMemoryTCPStore, [])
+        self.host, self.port = host_name, port or 2**16 - 1 - len(opened)
+        self._table = next((other for other in opened if other.port == self.port), self)._table
+        opened.append(self)
