@@ -1,0 +1,29 @@
+"""Checks that any backend can run, at any size, against plain numpy.
+
+Each check is a function that every rank calls with its communicator. It raises `AssertionError`
+if the backend is wrong. Four ranks are enough to exercise every check fully.
+"""
+
+from collections.abc import Callable
+
+from collectives.communicator import Communicator
+from collectives.conformance import buffers, groups, moves, ordering, reductions
+
+__all__ = ["CHECKS", "run"]
+
+CHECKS: tuple[Callable[[Communicator], None], ...] = tuple(
+    check
+    for module in (reductions, moves, buffers, ordering, groups)
+    for name, check in vars(module).items()
+    if name.startswith("check_")
+)
+
+
+def run(comm: Communicator) -> None:
+    """Run every check. Every rank of `comm` calls this."""
+    for check in CHECKS:
+        try:
+            check(comm)
+        except Exception as error:
+            error.add_note(f"In {check.__name__}, on rank {comm.rank} of {comm.size}.")
+            raise

@@ -1,0 +1,45 @@
+import re
+import signal
+import subprocess
+import sys
+
+import pytest
+
+PROGRAM = """\
+import signal, sys, threading
+import fakehccl
+
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background shell ignores it
+
+def program(comm):
+    try:
+        if comm.rank == 2:
+            while not print("spinning", flush=True) and sum(range(10**6)): pass
+        comm.barrier()
+    finally:
+        print("unwound", comm.rank)
+
+try:
+    fakehccl.run(program, 4, engine=sys.argv[1])
+finally:
+    print("threads", threading.active_count())
+"""
+
+
+@pytest.mark.parametrize("engine", ["thread", "greenlet"])
+def test_ctrl_c_unwinds_every_rank_and_says_where_each_was(engine, tmp_path):
+    (tmp_path / "spin.py").write_text(PROGRAM)
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "spin.py", engine], cwd=tmp_path, **pipes) as process:
+        try:
+            assert process.stdout.readline() == "spinning\n"
+            process.send_signal(signal.SIGINT)
+            stdout, stderr = process.communicate(timeout=60)
+        finally:
+            process.kill()
+    assert sorted(re.findall(r"unwound (\d)", stdout)) == ["0", "1", "2"]
+    assert stdout.endswith("threads 1\n")
+    assert "KeyboardInterrupt" in stderr
+    assert re.search(r"ranks 0-1 +barrier\(\), waiting for ranks 2-3 +spin.py:10", stderr)
+    assert re.search(r"rank 2 +running +spin.py:9 +while", stderr)
+    assert re.search(r"rank 3 +not started", stderr)
