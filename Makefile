@@ -1,0 +1,55 @@
+# Each target makes the environment that it needs, under .venv/.
+PYTHON ?= python3
+MAIN := .venv/main
+OPENMPI := .venv/openmpi
+MINDSPORE := .venv/mindspore
+
+# pytest, with an environment's programs (its mpiexec among them) first on the path.
+pytest = PATH="$(CURDIR)/$(1)/bin:$$PATH" $(1)/bin/pytest
+
+.PHONY: demo test test-openmpi test-mindspore lint bench
+
+demo: $(MAIN)/.mpich
+	$(MAIN)/bin/python examples/demo.py
+
+test: $(MAIN)/.test
+	$(call pytest,$(MAIN)) -n 2 -m "not mindspore and not several_hosts"
+	$(MAIN)/bin/mpiexec -n 4 $(MAIN)/bin/pytest --with-mpi -m "ranks and not mindspore"
+
+# Needs Open MPI and iproute2 from the system, and root, for network namespaces.
+test-openmpi: $(OPENMPI)/.test
+	$(call pytest,$(OPENMPI)) -n 2 -m "not torch and not mindspore"
+	mpiexec.openmpi --allow-run-as-root --oversubscribe -n 4 \
+		$(OPENMPI)/bin/pytest --with-mpi -m "ranks and not torch and not mindspore"
+
+test-mindspore: $(MINDSPORE)/.test
+	$(call pytest,$(MINDSPORE)) -m mindspore
+
+lint: $(MAIN)/.test
+	$(MAIN)/bin/ruff check .
+	$(MAIN)/bin/ruff format --check .
+	$(MAIN)/bin/mypy --strict
+	$(MAIN)/bin/lint-imports
+
+bench: $(MAIN)/.test
+	$(MAIN)/bin/python -m benchmarks
+
+.PRECIOUS: .venv/%/pyvenv.cfg
+.venv/%/pyvenv.cfg:
+	$(PYTHON) -m venv $(@D)
+
+$(MAIN)/.mpich: pyproject.toml | $(MAIN)/pyvenv.cfg
+	$(@D)/bin/pip install --quiet --editable ".[mpich]"
+	touch $@
+
+$(MAIN)/.test: pyproject.toml | $(MAIN)/pyvenv.cfg
+	$(@D)/bin/pip install --quiet --editable ".[mpich,plot,torch,test,lint]"
+	touch $@
+
+$(OPENMPI)/.test: pyproject.toml | $(OPENMPI)/pyvenv.cfg
+	$(@D)/bin/pip install --quiet --editable ".[plot,test]" "numpy==1.26.*"
+	touch $@
+
+$(MINDSPORE)/.test: pyproject.toml | $(MINDSPORE)/pyvenv.cfg
+	$(@D)/bin/pip install --quiet --editable ".[mpich,test]" "numpy==1.26.*" "mindspore==2.10.0"
+	touch $@
