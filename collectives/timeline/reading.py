@@ -60,7 +60,7 @@ def _load(path: str | os.PathLike[str]) -> Any:
         raise ValueError(_explain(error)) from None
     except (ValueError, RecursionError):
         raise ValueError(
-            f"is not a trace: it is not JSON text (if it is compressed, unpack it); {_HOW_TO_GET_ONE}"
+            "is not a trace: it is not JSON text; unpack it, if it is packed"
         ) from None
 
 

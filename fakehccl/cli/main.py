@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from collectives.errors import UnsupportedError
 
-COMMANDS = ("run", "plan")
+COMMANDS = ("run", "plan", "trace", "bench")
 """Modules of this package. Each has `add_parser(subparsers)`, which sets `handler`."""
 
 _BAD_USAGE = 2

@@ -1,0 +1,1 @@
+"""What `fakehccl trace` works out from a trace file."""

@@ -1,0 +1,1 @@
+"""`fakehccl bench`: the time and bandwidth of one kind of call, size by size."""
