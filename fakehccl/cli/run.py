@@ -12,6 +12,7 @@ from fakehccl.hccl.chips import CHIPS, find_chip
 from fakehccl.hccl.rank_table import RankTable
 from fakehccl.launcher.options import Options
 from fakehccl.launcher.script import Script
+from fakehccl.launcher.tracing import check_trace_file
 from fakehccl.runtime.switching import MOST_THREADS
 
 _USAGE = "%(prog)s [-n N] [options] (script.py | -m module) [args ...]"
@@ -59,6 +60,7 @@ def add_parser(subparsers: Any) -> None:
         metavar="S",
         help="end the job after S seconds with status 124, and show where each rank was",
     )
+    add("--trace", metavar="F", help="write a timeline for Perfetto, even if the job fails")
     add("--rank-table", metavar="F", help="an HCCL rank table, which sets the size and the servers")
     add("--chip", metavar="C", help=f"refuse what this chip refuses: {', '.join(CHIPS)}")
     add("-m", nargs=argparse.REMAINDER, dest="module", help="a module to run, and its arguments")
@@ -110,12 +112,16 @@ def _check(args: argparse.Namespace) -> Options:
                 f"{size:,} ranks are too many: a script gets a thread for each, and the limit is "
                 f"{MOST_THREADS:,}. For more, call fakehccl.run(fn, size, engine='greenlet')"
             )
+    trace_file = args.trace
+    if trace_file is not None:
+        trace_file = check_trace_file(trace_file, args.rank_table, args.hostfile, *args.script[:1])
     return Options(
         script=script,
         backend=args.backend,
         size=size,
         seed=args.seed,
         timeout=args.timeout,
+        trace_file=trace_file,
         table_file=args.rank_table and os.path.abspath(args.rank_table),
         table=table,
         chip=chip,

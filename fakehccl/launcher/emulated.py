@@ -15,6 +15,7 @@ from pathlib import Path
 
 from collectives import Communicator
 from collectives.sites import NOWHERE, format_site, site_of_raise, source_text
+from collectives.timeline.journal import Journal
 from fakehccl.compute_threads import one_compute_thread, one_thread_variables
 from fakehccl.emulation import Emulation
 from fakehccl.launcher.console import Console
@@ -33,6 +34,7 @@ from fakehccl.launcher.processes import kill_descendants, stopping_signals
 from fakehccl.launcher.rank_modules import UserModules
 from fakehccl.launcher.rank_state import Attributes, Environ, WorkingDirectory
 from fakehccl.launcher.stand_ins import StandIns
+from fakehccl.launcher.tracing import TraceLog
 from fakehccl.launcher.variables import LOOPBACK, free_port, job_variables
 from fakehccl.launcher.watchdog import TIME_IS_UP, fork_under_watch
 from fakehccl.runtime.rank import Rank, current_rank
@@ -47,10 +49,11 @@ _SECONDS_BETWEEN_SIGNALS = 0.5
 def run_emulated(options: Options) -> int:
     """Run the job, and give its exit status."""
     on_thread = None
-    if options.timeout is not None:
-        on_thread = fork_under_watch(options, options.timeout).assign
+    log = None if options.trace_file is None else TraceLog(options.trace_file, options.size)
+    if options.timeout is not None or log is not None:
+        on_thread = fork_under_watch(options, log).assign
     faulthandler.enable(all_threads=False)
-    launch = EmulatedLaunch(options, on_thread)
+    launch = EmulatedLaunch(options, on_thread, log)
     try:
         with one_compute_thread(), serving_frameworks(launch):
             os.environ.update(one_thread_variables())
@@ -62,8 +65,11 @@ def run_emulated(options: Options) -> int:
 
 
 class EmulatedLaunch(Launch):
-    def __init__(self, options: Options, on_thread: Callable[[int, int], None] | None) -> None:
+    def __init__(
+        self, options: Options, on_thread: Callable[[int, int], None] | None, log: TraceLog | None
+    ) -> None:
         super().__init__(options)
+        self._watchers = [] if log is None else [Journal(log.add)]
         self._console = Console()
         self._stand_ins = StandIns(self._console, self.user_code, on_thread)
         self._grace: threading.Timer | None = None
@@ -132,7 +138,9 @@ class EmulatedLaunch(Launch):
 
     def _make_emulation(self, size: int) -> Emulation:
         options = self.options
-        return Emulation(size, seed=options.seed, rank_table=options.table, chip=options.chip)
+        emulation = Emulation(size, seed=options.seed, rank_table=options.table, chip=options.chip)
+        emulation.watchers += self._watchers
+        return emulation
 
     def _emulate(self, emulation: Emulation, program: Callable[[int], None]) -> int:
         world = emulation.world

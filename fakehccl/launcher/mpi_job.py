@@ -31,6 +31,7 @@ from fakehccl.launcher.processes import (
     kill_descendants,
     stopping_signals,
 )
+from fakehccl.launcher.tracing import TraceLog
 from fakehccl.launcher.wire import Stream
 
 _SECONDS_TO_ANSWER = 5.0
@@ -49,6 +50,7 @@ class MpiJob:
         self._options, self._size, self._folder = options, options.size, folder
         self._console = Console()
         self._input = InputServer(self._console, folder)
+        self._log = None if options.trace_file is None else TraceLog(options.trace_file, self._size)
         self._unread = b""
         self._messages: defaultdict[tuple[int, Stream], bytearray] = defaultdict(bytearray)
         self._started: set[int] = set()
@@ -71,7 +73,8 @@ class MpiJob:
             standings = {} if self._is_over else self._stop_ranks()
         finally:
             self._clean_up()
-        return self._report(standings)
+        status = self._report(standings)
+        return status if self._log is None else self._log.save(self._console, status)
 
     def _start(self) -> "subprocess.Popen[bytes]":
         options = self._options
@@ -129,6 +132,8 @@ class MpiJob:
                 self._started.add(rank)
             case ["say", text]:
                 self._console.say_once(text)
+            case ["called", record] if self._log is not None:
+                self._log.add(record)
             case ["input", size]:
                 self._input.ask(rank, size)
             case ["quit"]:

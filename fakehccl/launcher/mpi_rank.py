@@ -12,6 +12,7 @@ import tempfile
 import warnings
 from collections import Counter
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ import collectives
 from collectives.errors import UnsupportedError
 from collectives.mpi.library import load
 from collectives.registry import AmbientWorld, ambient_world, find_factory
+from collectives.timeline.journal import Journal
 from fakehccl.hccl.cluster import Cluster
 from fakehccl.hccl.rank_table import Device, RankTable
 from fakehccl.hccl.state import on_cluster
@@ -83,7 +85,9 @@ class MpiLaunch(Launch):
             except (UnsupportedError, ValueError, OSError) as error:
                 self.tell(Stream.REQUESTS, "refused", str(error))
                 os._exit(1)
-            ambient_world.set(AmbientWorld("mpi", find_factory("mpi")))
+            journal = Journal(partial(self.tell, Stream.REQUESTS, "called"))
+            watchers = () if self.options.trace_file is None else (journal,)
+            ambient_world.set(AmbientWorld("mpi", find_factory("mpi"), watchers))
             stack.enter_context(on_cluster(cluster))
             stack.enter_context(serving_frameworks(self))
             try:

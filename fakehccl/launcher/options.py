@@ -14,6 +14,7 @@ class Options:
     """None: run the script once, and let it start ranks."""
     seed: int | None
     timeout: float | None
+    trace_file: str | None
     table_file: str | None
     table: RankTable | None
     """What `table_file` holds. Ranks under MPI read the file themselves."""

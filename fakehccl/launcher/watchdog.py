@@ -1,4 +1,4 @@
-"""Holds emulated ranks to `--timeout` from a second process, which no rank can hold up."""
+"""A second process, which no emulated rank can hold up or crash, for `--timeout` and `--trace`."""
 
 import os
 import signal
@@ -19,6 +19,7 @@ from fakehccl.launcher.processes import (
     stopping_signals,
 )
 from fakehccl.launcher.stacks import Stack, Stacks, whereabouts
+from fakehccl.launcher.tracing import TraceLog
 from fakehccl.launcher.user_code import UserCode
 
 TIME_IS_UP = signal.SIGUSR2
@@ -27,26 +28,27 @@ TIME_IS_UP = signal.SIGUSR2
 _SECONDS_TO_STOP = 5.0
 
 
-def fork_under_watch(options: Options, timeout: float) -> Stacks:
+def fork_under_watch(options: Options, log: TraceLog | None) -> Stacks:
     """Return in a child, which is to run the job. The parent ends when that has."""
     stacks = Stacks()
     adopt_orphans()
     if child := os.fork():
-        _watch(psutil.Process(child), stacks, options, timeout)
+        _watch(psutil.Process(child), stacks, options, log)
     end_with_parent()
     stacks.offer()
     return stacks
 
 
-def _watch(job: psutil.Process, stacks: Stacks, options: Options, timeout: float) -> NoReturn:
+def _watch(job: psutil.Process, stacks: Stacks, options: Options, log: TraceLog | None) -> NoReturn:
     def forward(signum: int, frame: object) -> None:
         with suppress(psutil.NoSuchProcess):
             job.send_signal(signum)
 
     for signum in stopping_signals():
         signal.signal(signum, forward)
-    status = _wait(job, timeout)
+    status = _wait(job, timeout := options.timeout)
     if status is None:
+        assert timeout is not None
         found = stacks.take(job.pid)
         job.send_signal(TIME_IS_UP)
         has_reported = _wait(job, _SECONDS_TO_STOP) == TIMED_OUT
@@ -54,10 +56,12 @@ def _watch(job: psutil.Process, stacks: Stacks, options: Options, timeout: float
         if not has_reported:
             Console().say(f"{Stop.at_timeout(timeout)}{_describe(found, UserCode(options.script))}")
         status = TIMED_OUT
+    if log is not None:
+        status = log.save(Console(), status)
     os._exit(status)  # the exit handlers that were registered before the fork are the child's
 
 
-def _wait(job: psutil.Process, seconds: float) -> int | None:
+def _wait(job: psutil.Process, seconds: float | None) -> int | None:
     try:
         returncode = int(job.wait(seconds))
     except psutil.TimeoutExpired:

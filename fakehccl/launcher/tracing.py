@@ -1,0 +1,49 @@
+"""`--trace`: the launcher's own process writes the file, so no end of a rank can lose it."""
+
+import json
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from collectives.timeline.journal import settle
+from collectives.timeline.records import Record
+from collectives.timeline.writing import write_trace
+from fakehccl.launcher.console import Console
+from fakehccl.outputs import check_output
+
+
+def check_trace_file(path: str, *inputs: str | None) -> str:
+    """The absolute path, as a script may change folders. `inputs` must not be written over."""
+    check_output("--trace", path)
+    taken = {os.path.realpath(name) for name in inputs if name is not None}
+    if path.endswith(".py") or os.path.realpath(path) in taken:
+        raise ValueError(f"--trace {path} would write over an input; give a name such as run.json")
+    return os.path.abspath(path)
+
+
+class TraceLog:
+    """Keeps what the ranks' journals report in a scratch file, which a forked child may fill."""
+
+    def __init__(self, path: str, size: int | None) -> None:
+        self._path, self._size = path, size or 0
+        with tempfile.TemporaryFile("ab+") as file:
+            self._descriptor = os.dup(file.fileno())
+
+    def add(self, record: Sequence[Any]) -> None:
+        os.write(self._descriptor, json.dumps(record).encode() + b"\n")
+
+    def save(self, console: Console, status: int) -> int:
+        """Write the trace. Give the job's status, which is no success if that fails."""
+        try:
+            write_trace(self._path, settle(self._records(), self._size))
+        except OSError as error:
+            console.say(f"the trace could not be written to {self._path}: {error.strerror}")
+            return status or 1
+        return status
+
+    def _records(self) -> Iterator[Record]:
+        with open(self._descriptor, "rb") as file:
+            file.seek(0)
+            # A process that was killed may have left half a line.
+            yield from (Record(*json.loads(line)) for line in file if line.endswith(b"\n"))
