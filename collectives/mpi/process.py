@@ -15,7 +15,7 @@ from typing import NoReturn
 from mpi4py import MPI
 
 from collectives.diagnosis import Failed
-from collectives.mpi.job import Job, live_jobs, serve_until
+from collectives.mpi.job import Job, live_jobs, serve_all, serve_until
 
 __tracebackhide__ = True
 
@@ -45,6 +45,7 @@ def adopt(comm: MPI.Intracomm, timeout: float | None) -> Job:
     _install_hooks()
     for job in tuple(live_jobs):
         job.sweep()
+    serve_all()  # jobs that have ended give their MPI contexts back
     members, everybody = comm.Get_group(), MPI.COMM_WORLD.Get_group()
     world_ranks = tuple(members.Translate_ranks(None, everybody))
     members.Free()

@@ -1,0 +1,153 @@
+"""What only the MPI backend has: its options, its limits, and living beside mpi4py."""
+
+import concurrent.futures
+import contextlib
+import time
+
+import numpy as np
+import pytest
+
+import collectives
+from collectives.mpi import from_mpi4py, to_mpi4py
+from collectives.mpi.running import world_on
+from tests.support.mpi import on_mpi
+
+pytestmark = pytest.mark.launches_mpi
+
+
+def beside_mpi4py(comm):
+    from mpi4py import MPI
+
+    raw = MPI.COMM_WORLD.Split(comm.rank % 2, -comm.rank)
+    with from_mpi4py(raw) as adopted:
+        # A wildcard receive on the user's communicator must not see our messages.
+        wildcard = raw.irecv()
+        got = adopted.sendrecv(comm.rank, 1 - adopted.rank, 1 - adopted.rank)
+        raw.send("raw", 1 - raw.rank)
+        assert (adopted.rank, wildcard.wait(), got) == (raw.rank, "raw", comm.rank ^ 2)
+        assert adopted.world_ranks == (comm.rank % 2 + 2, comm.rank % 2)
+        assert to_mpi4py(adopted) == raw
+    with comm.group([3, 1, 0, 2]) as group:
+        lent = to_mpi4py(group)
+    assert lent.allgather(comm.rank) == [3, 1, 0, 2]
+    assert from_mpi4py(MPI.COMM_WORLD).all_reduce(1) == to_mpi4py(comm).allreduce(1) == 4
+    with pytest.raises(ValueError, match="COMM_NULL"):
+        from_mpi4py(MPI.Intracomm(MPI.COMM_NULL))
+    with pytest.raises(TypeError, match="is not an mpi4py Intracomm"):
+        from_mpi4py(comm)
+    comm.close()
+    return MPI.Is_finalized()
+
+
+def test_adopting_bit_by_bit():
+    assert on_mpi(beside_mpi4py, 4) == [False] * 4
+
+
+def make_many_communicators(comm):
+    from mpi4py import MPI
+
+    # More of each than MPICH has contexts for, whether closed or only dropped.
+    total = sum(int(comm.group([0, 1]).all_reduce(1)) for _ in range(1100))
+    for _ in range(1100):
+        with from_mpi4py(MPI.COMM_SELF) as alone:
+            total += int(alone.all_reduce(1))
+    return total
+
+
+def test_communicators_are_given_back_to_mpi():
+    assert on_mpi(make_many_communicators, 2) == [3300, 3300]
+
+
+def outcome(program):
+    from mpi4py import MPI
+
+    try:
+        with world_on(MPI.COMM_WORLD) as comm:
+            return program(comm)
+    except collectives.CollectiveError as error:
+        return f"{type(error).__name__}: {error}"
+
+
+def slow_rank(comm, timeout, **options):
+    handle = collectives.init(timeout=timeout, **options)
+    time.sleep(2.0 * comm.rank)
+    return int(handle.iall_reduce(np.ones(10**5)).wait()[0])
+
+
+def refused_unchecked(comm):
+    handle = collectives.init(check=False)
+    with contextlib.suppress(ValueError):
+        handle.all_reduce(1, "sum" if comm.rank else "mean")
+    return int(handle.all_reduce(100))
+
+
+def from_a_thread(comm):
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        pool.submit(comm.barrier).result(60)
+
+
+def run_scenarios(comm):
+    scenarios = {
+        "slow": lambda c: slow_rank(c, 600),
+        "timeout": lambda c: slow_rank(c, 0.2),
+        "unchecked timeout": lambda c: slow_rank(c, 0.2, check=False),
+        "ordered": lambda c: collectives.init(ordered=bool(c.rank)).all_reduce(1.0),
+        "refused": refused_unchecked,
+        "thread": from_a_thread,
+    }
+    return {name: outcome(program) for name, program in scenarios.items()}
+
+
+@pytest.fixture(scope="module")
+def outcomes():
+    return on_mpi(run_scenarios, 2)
+
+
+def test_a_slow_rank_is_no_deadlock(outcomes):
+    assert [rank["slow"] for rank in outcomes] == [2, 2]
+
+
+@pytest.mark.parametrize("scenario", ["timeout", "unchecked timeout"])
+def test_the_timeout_names_the_rank_that_is_busy(outcomes, scenario):
+    text = outcomes[0][scenario]
+    assert text.startswith("DeadlockError: rank 0 has waited for rank 1 past the timeout of 0.2 s")
+    assert "handle.iall_reduce" in text
+    assert "rank 1  outside any call" in text
+
+
+def test_ranks_must_agree_on_ordered(outcomes):
+    assert all("differs in ordered=" in rank["ordered"] for rank in outcomes)
+
+
+def test_a_refused_call_takes_its_turn_without_checks_too(outcomes):
+    assert all("was refused on rank 0" in rank["refused"] for rank in outcomes)
+
+
+def test_another_thread_is_refused_as_on_the_fake(outcomes):
+    assert all(rank["thread"].startswith("UnsupportedError: a thread") for rank in outcomes)
+
+
+def move_more_than_2_to_the_31(comm):
+    length, pattern = 2**31 + 251, np.arange(251, dtype=np.int8)
+    buffer = np.zeros(length, np.int8)
+    whole_rows = buffer[: length - length % 251].reshape(-1, 251)
+
+    def holds(factor):
+        rows = np.array_split(whole_rows, 512)
+        return buffer[-1] == factor and all((part == pattern * factor).all() for part in rows)
+
+    if comm.rank == 0:
+        whole_rows[...], buffer[-1] = pattern, 1
+        comm.send(buffer, 1)
+    else:
+        comm.recv(0, out=buffer)
+    verdicts = [holds(1)]
+    comm.all_reduce(buffer, out=buffer)
+    if comm.rank == 0:
+        buffer[...] = 0
+    comm.broadcast(buffer, 1, out=buffer)
+    return [*verdicts, holds(2)]
+
+
+def test_a_message_of_more_than_2_to_the_31_elements_arrives_whole():
+    assert on_mpi(move_more_than_2_to_the_31, 2) == [[True, True]] * 2
