@@ -51,14 +51,13 @@ class ShardedArray:
         `comm` calls and the root's copy is sent; the others give only a template, which may be a
         `Placeholder`. Under a pending sum, the first term gets the values and the others zeros.
         """
+        check_communicator(comm)
+        if root is not None:
+            return _sent_from(comm, root, array, layout)
         whole = as_array(array, "array")
         shape = checked_shape(comm, whole.shape, layout)
-        if root is not None:
-            source = Layout(Mesh(1, ranks=[as_rank(root, "root", comm.size)]), [None] * len(shape))
-            local = move(
-                comm, whole if comm.rank == root else None, whole.dtype, shape, source, layout
-            )
-        elif (box := layout.box(shape, comm.rank)) is None:
+        local: Local | None
+        if (box := layout.box(shape, comm.rank)) is None:
             local = None
         elif layout._holds_later_term(comm.rank) and not isinstance(whole, Placeholder):
             local = empty_term(box_shape(box), whole.dtype)
@@ -155,7 +154,8 @@ class ShardedArray:
 
         With no pending sum, a rank receives just the elements that it needs and lacks.
         """
-        checked_shape(self._comm, self._shape, layout)
+        with self._comm._dispatcher.turn("redistribute"):
+            checked_shape(self._comm, self._shape, layout)
         local = self._shard_under(layout)
         result = ShardedArray._adopt(self._comm, local, self._shape, layout, self._dtype)
         announce(Move(self, result))
@@ -201,10 +201,26 @@ class ShardedArray:
             )
 
 
-def checked_shape(comm: Communicator, shape: Iterable[int], layout: Layout) -> tuple[int, ...]:
-    """Return `shape` as a tuple, once it is known that `layout` fits both it and `comm`."""
+def _sent_from(
+    comm: Communicator, root: int, array: ArrayLike | Placeholder, layout: Layout
+) -> ShardedArray:
+    with comm._dispatcher.turn("from_global"):
+        whole = as_array(array, "array")
+        shape = checked_shape(comm, whole.shape, layout)
+        source = Layout(Mesh(1, ranks=[as_rank(root, "root", comm.size)]), [None] * len(shape))
+    local = move(comm, whole if comm.rank == root else None, whole.dtype, shape, source, layout)
+    return ShardedArray._adopt(comm, local, shape, layout, whole.dtype)
+
+
+def check_communicator(comm: object) -> None:
+    """Refuse what is not a Communicator."""
     if not isinstance(comm, Communicator):
         raise TypeError(f"comm must be a Communicator, not {type(comm).__name__}")
+
+
+def checked_shape(comm: Communicator, shape: Iterable[int], layout: Layout) -> tuple[int, ...]:
+    """Return `shape` as a tuple, once it is known that `layout` fits both it and `comm`."""
+    check_communicator(comm)
     check_layout(layout)
     layout.mesh._check_within(comm.size)
     return layout._fit(shape)

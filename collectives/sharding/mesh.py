@@ -233,7 +233,7 @@ def _checked_names(names: Iterable[str] | None, shape: tuple[int, ...]) -> tuple
         )
     if not all(_is_name(name) for name in given) or len(set(given)) < len(given):
         raise LayoutError(f"the names of a mesh's axes must be distinct strings, not {given}")
-    return given
+    return tuple(map(str, given))
 
 
 def _checked_ranks(ranks: Iterable[Any] | None, shape: tuple[int, ...]) -> range | tuple[int, ...]:

@@ -22,7 +22,7 @@ def receivers_of(row: int, old: Holdings, new: Holdings) -> Integers:
 def senders_to(row: int, old: Holdings, new: Holdings) -> Integers:
     """The rows that supply this row's new shard: one for each old piece that overlaps it."""
     pieces = old.tiling.pieces_in(new.boxes[[row]].hull())
-    replicas = old.holders[pieces, 0]
+    replicas: Integers = old.holders[pieces, 0]
     if old.replicas == 1:
         return replicas[:, 0]
     place = _places(np.array([row]), old.tiling.boxes[pieces], new)

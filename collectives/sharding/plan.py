@@ -8,6 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from collectives.sharding.boxes import exact_sum
+from collectives.sharding.errors import as_shape
 from collectives.sharding.layout import Layout, check_layout, shortest_spelling
 from collectives.sharding.mesh import Mesh, as_rank
 from collectives.sharding.stages import choose_stages
@@ -27,6 +28,11 @@ class Plan:
     shape: tuple[int, ...]
     src: Layout
     dst: Layout
+
+    def __post_init__(self) -> None:
+        check_layout(self.src, "src")
+        check_layout(self.dst, "dst")
+        object.__setattr__(self, "shape", self.dst._fit(self.src._fit(self.shape)))
 
     def received(self, rank: int) -> int:
         """How many elements `rank` receives from other ranks."""
@@ -101,6 +107,4 @@ def plan_redistribution(shape: Iterable[int], src: Layout, dst: Layout) -> Plan:
     With no pending sum, each rank receives just the elements that it needs and lacks. A rank's
     messages are worked out only when that rank is asked about.
     """
-    check_layout(src, "src")
-    check_layout(dst, "dst")
-    return Plan(dst._fit(src._fit(shape)), src, dst)
+    return Plan(as_shape(shape), src, dst)

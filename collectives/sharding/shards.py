@@ -16,7 +16,7 @@ def view(shard: Local, box: Box) -> Local:
     """The part of `shard` in `box`, not copied."""
     if isinstance(shard, Placeholder):
         return Placeholder(box_shape(box), shard.dtype)
-    return shard[(*box, ...)]  # the ellipsis keeps a scalar an array
+    return shard[box] if box else shard  # indexing would turn a 0-d array into a scalar
 
 
 def reshaped(shard: Local, shape: tuple[int, ...]) -> Local:

@@ -109,7 +109,7 @@ class Stage:
     @property
     def total(self) -> int:
         """How many elements all ranks receive."""
-        lacking, terms = exact_sum(self.lacking), self.old.terms
+        lacking, terms = exact_sum(self.lacking), int(self.old.terms)
         if self.kind == "all_reduce":
             return 2 * (terms - 1) * lacking // terms
         return lacking * (terms - 1) if self.kind == "reduce_scatter" else lacking

@@ -21,7 +21,8 @@ def subgroup(comm: Communicator, stage: Stage, step: Step | None) -> Communicato
     """
     if stage.kind == "slice":
         return comm
-    kept, key = comm._dispatcher.kept_groups, stage.fingerprint
+    kept: dict[bytes, Communicator | None] = comm._dispatcher.kept_groups
+    key = stage.fingerprint
     group = kept[key] = kept.pop(key, None)  # the latest used comes last
     if len(kept) > _MOST_KEPT and (oldest := kept.pop(next(iter(kept)))) is not None:
         oldest.close()

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 from collectives import Communicator, Trace
 from collectives.arguments import as_integer
+from collectives.sharding.array import check_communicator
 from collectives.traffic import incoming_bytes
 from collectives.wording import Row, format_table
 
@@ -19,8 +20,7 @@ def assert_moves_at_most(comm: Communicator, nbytes: int) -> Iterator[None]:
     Calls count as in a `Trace`, on `comm` and on every communicator that shares its `init()`.
     It works on any backend, and in a dry run.
     """
-    if not isinstance(comm, Communicator):
-        raise TypeError(f"comm must be a Communicator, not {type(comm).__name__}")
+    check_communicator(comm)
     if (most := as_integer(nbytes, "nbytes")) < 0:
         raise ValueError(f"nbytes cannot be negative, but it is {most}")
     rank, trace = comm.world_ranks[comm.rank], Trace()

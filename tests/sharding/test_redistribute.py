@@ -10,7 +10,7 @@ from hypothesis import given
 import collectives
 import fakehccl
 from collectives import Placeholder, Trace
-from collectives.sharding import Layout, Mesh, ShardedArray, plan_redistribution
+from collectives.sharding import Layout, LayoutError, Mesh, ShardedArray, plan_redistribution
 from fakehccl.testing import all_layouts
 from tests.sharding.cases import cut, lacking, moved, moves, reference_moves, seeded, terms_for
 
@@ -128,8 +128,25 @@ def test_the_groups_of_moves_close_with_their_communicator(comm):
     with comm.group(range(4)) as stage:
         x = ShardedArray.from_global(stage, np.eye(4), Layout(SQUARE, (0, 1)))
         x.redistribute(Layout(SQUARE, (0, None)))
-    with pytest.raises(ValueError, match="all_gather was called on a closed communicator"):
+        (group,) = stage._dispatcher.kept_groups.values()
+    with pytest.raises(ValueError, match="closed communicator"):
+        group.barrier()
+    with pytest.raises(ValueError, match="redistribute was called on a closed communicator"):
         x.redistribute(Layout(SQUARE, (0, None)))
+
+
+@pytest.mark.ranks(2)
+def test_a_refused_move_takes_its_turn(comm):
+    x = ShardedArray.from_global(comm, np.eye(2), Layout(Mesh(2), (0, None)))
+    wrong, right = Layout(Mesh(2), [0]), Layout(Mesh(2), (None, 0))
+    with pytest.raises(LayoutError):
+        x.redistribute(wrong)
+    x.redistribute(right)  # all were refused, so all go on
+    if comm.rank == 0:
+        with pytest.raises(LayoutError):
+            x.redistribute(wrong)
+    with pytest.raises(collectives.MismatchError, match="redistribute was refused"):
+        x.redistribute(right)
 
 
 def test_ranks_forget_old_groups_together():
