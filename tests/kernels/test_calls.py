@@ -12,6 +12,7 @@ from collectives import Placeholder, kernels
 from collectives.sharding import Parameter
 from tests.kernels.cases import cut, each_case, kernel_named, whole
 from tests.kernels.unsharded import NUMPY, random_inputs
+from tests.workloads.ways import assert_same_bits
 
 X = np.arange(24, dtype=np.float32).reshape(4, 6) - 9
 
@@ -39,6 +40,18 @@ def test_dtype_is_kept_and_a_dry_run_agrees(name, shapes, attrs, dtype):
     dry, _ = fakehccl.dry_run(program, size=2, rank=1, args=(unknown,)).result
     assert isinstance(dry, Placeholder)
     assert (dry.shape, dry.dtype) == (local.shape, dtype)
+
+
+@each_case
+def test_bits_do_not_depend_on_the_inputs_memory_order(name, shapes, attrs):
+    kernel, inputs = kernel_named(name), random_inputs(name, shapes, attrs, dtype=np.float32)
+    strategy = kernel.strategies(shapes, 2, **attrs)[-1]
+
+    def program(comm, order):
+        first, *rest = (np.array(x, order=order) for x in inputs)
+        return kernel(whole(comm, first), *rest, strategy=strategy, **attrs).local
+
+    assert_same_bits(*(fakehccl.run(program, 2, args=(order,)) for order in "FC"))
 
 
 @pytest.mark.ranks(2)

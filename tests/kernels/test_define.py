@@ -7,6 +7,7 @@ import fakehccl
 from collectives import Placeholder, kernels
 from collectives.sharding import Mesh, Parameter
 from collectives.training import Tape
+from fakehccl.testing import check_sharded
 from tests.kernels.cases import cut, whole
 
 RNG = np.random.default_rng(0)
@@ -34,6 +35,10 @@ def test_gets_the_strategies_and_layouts_of_our_matmul():
     for strategy in product.strategies(shapes, 12):
         assert product.infer(shapes, strategy, 12) == kernels.matmul.infer(shapes, strategy, 12)
     assert (product.__name__, product.__doc__) == ("product", "A scaled product.")
+
+
+def test_is_right_on_uneven_and_empty_shards():
+    assert check_sharded(product, np.matmul, A, B, mesh=Mesh(5)) == 9
 
 
 @pytest.mark.ranks(4)

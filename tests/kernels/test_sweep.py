@@ -1,5 +1,6 @@
 """The sweep passes every kernel of ours, and catches each way in which a user's can be wrong."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -19,7 +20,7 @@ def test_our_kernels_match_numpy_and_finite_differences(name, shapes, attrs):
     assert tried == kernel.strategies(shapes, 4, **attrs)
 
 
-@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.int8])
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float32, np.int8])
 def test_default_tolerances_fit_the_dtype(dtype):
     a = (3 * X).astype(dtype)
     assert len(check_kernel(kernels.matmul, a, a, size=6, transpose_b=True)) == 8

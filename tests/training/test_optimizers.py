@@ -58,6 +58,13 @@ def test_sgd(comm, placement):
 
 
 @pytest.mark.ranks(4)
+@pytest.mark.parametrize(("ours", "papers"), [(LazyAdam, reference.Adam), (Lamb, reference.Lamb)])
+def test_a_scalar_parameter(comm, ours, papers):
+    got = stepped(comm, ours, {"lr": 0.1}, PLACEMENTS[0], np.array(2.0), [np.array(-3.0)])
+    np.testing.assert_allclose(got, papers(lr=0.1).step(2.0, -3.0))
+
+
+@pytest.mark.ranks(4)
 def test_lamb_where_a_norm_is_zero(comm):
     moved = stepped(comm, Lamb, {"lr": 0.1}, initial=0 * W, gradients=GRADIENTS[:1])
     np.testing.assert_allclose(moved, -0.1 * np.sign(GRADIENTS[0]), rtol=1e-3)
