@@ -16,6 +16,14 @@ pytest_generate_tests = marker.parametrize
 pytest_runtest_makereport = tracebacks.drop_our_frames
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    if options.uses_mpi(early_config):
+        from fakehccl.pytest_plugin.mpi.joining import send_regrets
+
+        early_config.add_cleanup(lambda: send_regrets(early_config))
+
+
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", marker.HELP)
     options.check(config)
@@ -31,5 +39,11 @@ def pytest_collection_finish(session: pytest.Session) -> None:
 
 
 def _needs_ranks(item: pytest.Item) -> bool:
-    names = getattr(item, "fixturenames", ())
-    return marker.is_marked(item) or not PER_RANK_FIXTURES.isdisjoint(names)
+    """A test that asks for `comm` without the marker must be told so, unless it has its own."""
+    if marker.is_marked(item):
+        return True
+    known = item._fixtureinfo.name2fixturedefs if isinstance(item, pytest.Function) else {}
+    return any(
+        known[name][-1].func.__module__.startswith(__name__)
+        for name in PER_RANK_FIXTURES & known.keys()
+    )

@@ -21,8 +21,10 @@ class Blame(enum.IntEnum):
     CONSEQUENCE = 1
     SKIP = 2
     COLLECTIVE = 3
-    OWN = 4
-    EXIT = 5
+    HANDLING = 4
+    """A call that failed in the `finally` or `except` block of an error of the rank's own."""
+    OWN = 5
+    EXIT = 6
 
 
 def blame_for(error: BaseException | None) -> Blame:
@@ -30,17 +32,15 @@ def blame_for(error: BaseException | None) -> Blame:
         return Blame.NONE
     if isinstance(error, pytest.exit.Exception | bdb.BdbQuit):
         return Blame.EXIT
-    if _follows_lost_peer(error):
+    origin = chain_of(error)[-1]  # frameworks wrap our errors in theirs
+    if isinstance(error, PeerLostError) or isinstance(origin, PeerLostError):
         return Blame.CONSEQUENCE
     skips = (pytest.skip.Exception, pytest.xfail.Exception, unittest.SkipTest)
     if isinstance(error, skips) or is_rejection(error):
         return Blame.SKIP
-    return Blame.COLLECTIVE if isinstance(error, CollectiveError) else Blame.OWN
-
-
-def _follows_lost_peer(error: BaseException) -> bool:
-    """Frameworks wrap our errors in theirs, so it is the start of the chain that counts."""
-    return isinstance(chain_of(error)[-1], PeerLostError)
+    if not isinstance(error, CollectiveError):
+        return Blame.OWN
+    return Blame.COLLECTIVE if isinstance(origin, CollectiveError) else Blame.HANDLING
 
 
 def describe_others(summaries: dict[int, str], shown: str) -> str:

@@ -21,6 +21,7 @@ def own_copy(value: Any, copies: dict[int, Any]) -> Any:
         return copies[id(value)]
     if isinstance(value, np.memmap | random.SystemRandom):
         return value  # processes share these too
+    result: Any
     if isinstance(value, np.ndarray):
         result = _copy_array(value)
     elif isinstance(value, _GENERATORS):

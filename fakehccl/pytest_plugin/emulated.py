@@ -11,7 +11,7 @@ from fakehccl.emulation import Emulation
 from fakehccl.pytest_plugin import properties
 from fakehccl.pytest_plugin.blame import Blame, blame_for, describe_others
 from fakehccl.pytest_plugin.body import Body
-from fakehccl.pytest_plugin.isolation import Patches, Streams, UnreadOutput
+from fakehccl.pytest_plugin.isolation import Patches, Streams, UnreadOutput, mocks_entered_once
 from fakehccl.pytest_plugin.marker import Job
 from fakehccl.runtime.isolation import WarningFilters
 
@@ -39,7 +39,8 @@ class EmulatedRunner:
                     exits.callback(output.keep_the_rest)
                 return body.run(comm, patch)
 
-        emulation.run(program)
+        with mocks_entered_once(body.function):
+            emulation.run(program)
         for output in outputs:
             output.write_the_rest()
         if emulation.world.failed:

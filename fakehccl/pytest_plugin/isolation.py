@@ -6,7 +6,7 @@ import inspect
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -123,3 +123,23 @@ def _lift(patch: pytest.MonkeyPatch) -> list[Callable[[], None]]:
         steps += [partial(patch.syspath_prepend, path) for path in reversed(added)]
     patch.undo()
     return steps
+
+
+@contextmanager
+def mocks_entered_once(function: object) -> Iterator[None]:
+    """A `@mock.patch` decorator holds the original itself, so ranks cannot each enter it."""
+    patchers = getattr(function, "patchings", [])
+    originals = list(patchers)
+    with ExitStack() as exits:
+        entered = [_EnteredPatcher(patcher, exits.enter_context(patcher)) for patcher in originals]
+        patchers[:] = entered
+        try:
+            yield
+        finally:
+            patchers[:] = originals
+
+
+class _EnteredPatcher(nullcontext[Any]):
+    def __init__(self, patcher: Any, made: Any) -> None:
+        super().__init__(made)
+        self.attribute_name, self.new = patcher.attribute_name, patcher.new

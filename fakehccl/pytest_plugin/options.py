@@ -1,8 +1,11 @@
 """The command line and the configuration file."""
 
 import argparse
+from contextlib import suppress
 
 import pytest
+
+_MPI_OPTIONS = ("with_mpi", "only_mpi")
 
 
 def add_options(parser: pytest.Parser) -> None:
@@ -50,7 +53,10 @@ def check(config: pytest.Config) -> None:
 
 def uses_mpi(config: pytest.Config) -> bool:
     """Both options are pytest-mpi's, which may be switched off."""
-    return bool(config.getoption("with_mpi", False) or config.getoption("only_mpi", False))
+    given = config.known_args_namespace  # filled before the first conftest.py is read
+    return any(
+        getattr(given, name, False) or config.getoption(name, False) for name in _MPI_OPTIONS
+    )
 
 
 def seeds(config: pytest.Config) -> range:
@@ -67,7 +73,7 @@ def chip(config: pytest.Config) -> str | None:
 
 def grace(config: pytest.Config) -> float:
     text = config.getini("fakehccl_mpi_grace")
-    try:
-        return float(text)
-    except ValueError:
-        raise pytest.UsageError(f"fakehccl_mpi_grace={text!r} is not a number of seconds") from None
+    with suppress(ValueError):
+        if float(text) > 0:
+            return float(text)
+    raise pytest.UsageError(f"fakehccl_mpi_grace={text!r} is not a number of seconds above 0")

@@ -1,5 +1,7 @@
 """The hooks that put ranks in place of pytest's one call of a test function."""
 
+from __future__ import annotations
+
 import os
 import shlex
 from collections.abc import Callable, Generator
@@ -28,7 +30,8 @@ class Runner(Protocol):
     def run_property(self, test: Property) -> None: ...
 
 
-RUNNER = pytest.StashKey[Callable[[pytest.Function, Job], Runner]]()
+MakeRunner = Callable[[pytest.Function, Job], Runner]
+RUNNER = pytest.StashKey[MakeRunner]()
 
 
 @pytest.hookimpl(wrapper=True)
@@ -79,6 +82,7 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> Generator[None, object, o
     function = pyfuncitem.obj
 
     def on_ranks(**kwargs: Any) -> Any:
+        patch.undo()  # pytest has made its call; the test may look at its own item
         body = Body(pyfuncitem, function, (), kwargs)
         if hasattr(function, "hypothesis"):
             return runner.run_property(Property(body))

@@ -1,19 +1,20 @@
 """Keeps our frames out of reports, and out of the stack that `--pdb` opens."""
 
 import dis
-from itertools import pairwise
+import sys
+from itertools import zip_longest
 from types import TracebackType
 
 import pytest
 
-_PACKAGES = ("collectives", "fakehccl")
 _RAISES = (dis.opmap["RAISE_VARARGS"], dis.opmap["RERAISE"])
 
 
 @pytest.hookimpl(tryfirst=True)
 def drop_our_frames(item: pytest.Item, call: pytest.CallInfo[None]) -> None:
     """pdb overlooks a module's `__tracebackhide__`, so the frames themselves must go."""
-    if call.excinfo is not None and not item.config.getoption("fulltrace"):
+    is_in_use = "collectives.communicator" in sys.modules
+    if is_in_use and call.excinfo is not None and not item.config.getoption("fulltrace"):
         for error in chain_of(call.excinfo.value):
             _drop_from(error)
 
@@ -29,27 +30,35 @@ def chain_of(error: BaseException) -> list[BaseException]:
 
 
 def _drop_from(error: BaseException) -> None:
-    entries = []
+    kept: list[TracebackType] = []
+    dropped = None
     entry = error.__traceback__
     while entry is not None:
-        entries.append(entry)
+        module = _module_of(entry)
+        if _is_ours(module) or (dropped is not None and module == "contextlib"):
+            dropped = entry
+        else:
+            dropped = None
+            kept.append(entry)
         entry = entry.tb_next
-    hidden = [_is_ours(entry) for entry in entries]
-    if not any(hidden):
-        return
-    if hidden[-1] and not _is_at_raise(entries[-1]):
-        hidden[-1] = False  # not an error that we meant to raise: show where it happened
-    kept = [entry for entry, is_hidden in zip(entries, hidden, strict=True) if not is_hidden]
-    for entry, following in pairwise([*kept, None]):
-        assert entry is not None
-        entry.tb_next = following
+    if dropped is not None:
+        # Left with only its own frames, as after a LeakError, pytest would show them all.
+        is_outside_test = bool(kept) and _module_of(kept[-1]).startswith(("_pytest.", "pluggy."))
+        if is_outside_test or not _is_at_raise(dropped):  # the latter is an accident: show where
+            kept.append(dropped)
+    for entry, following in zip_longest(kept, kept[1:]):
+        if entry.tb_next is not following:
+            entry.tb_next = following
     error.__traceback__ = kept[0] if kept else None
 
 
-def _is_ours(entry: TracebackType) -> bool:
+def _module_of(entry: TracebackType) -> str:
+    return str(entry.tb_frame.f_globals.get("__name__"))
+
+
+def _is_ours(module: str) -> bool:
     """The conformance checks are tests: their lines say what a backend got wrong."""
-    package, _, module = str(entry.tb_frame.f_globals.get("__name__")).partition(".")
-    return package in _PACKAGES and module != "" and not module.startswith("conformance")
+    return module.startswith(("collectives.", "fakehccl.")) and ".conformance" not in module
 
 
 def _is_at_raise(entry: TracebackType) -> bool:

@@ -10,6 +10,7 @@ import io
 import os
 import sys
 from collections.abc import Generator
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple, TextIO
 
 import pytest
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from fakehccl.pytest_plugin.mpi.processes import Processes
 
 _MOST_DIFFERENCES = 5
+_HAS_JOINED = pytest.StashKey[bool]()
 
 
 class Collected(NamedTuple):
@@ -71,6 +73,7 @@ class Joining:
         self._release()
 
     def _join(self, session: pytest.Session, *, has_finished: bool) -> None:
+        self._config.stash[_HAS_JOINED] = True
         uses_us = (
             self._has_marked_test
             or any(map(marker.is_marked, session.items))
@@ -91,11 +94,17 @@ class Joining:
         from fakehccl.pytest_plugin.mpi.lockstep import Lockstep
 
         self._config.pluginmanager.register(Lockstep(self._config, processes), "fakehccl-lockstep")
-        if has_finished:
+        if not has_finished:
+            return
+        try:
             _refuse_debugger(self._config, processes.size)
             self._adopt_errors(found)
             if not self._errors or self._config.getoption("continue_on_collection_errors"):
                 _agree_on_tests(session, found)
+        except pytest.UsageError as error:
+            if processes.rank == 0:
+                raise
+            pytest.exit(str(error), pytest.ExitCode.USAGE_ERROR)  # the same, but in silence
 
     def _connect(self, uses_us: bool) -> Processes | None:
         try:
@@ -134,6 +143,20 @@ class Joining:
                     text = f"{text}\nRaised on MPI process {rank}."
                     report = pytest.CollectReport(nodeid, "failed", text, [])
                     self._config.hook.pytest_collectreport(report=report)
+
+
+def send_regrets(config: pytest.Config) -> None:
+    """If this process ends before it has joined, the others must not go on waiting for it."""
+    if _HAS_JOINED in config.stash:
+        return
+    with suppress(ImportError, RuntimeError, pytest.UsageError, pytest.exit.Exception):
+        from collectives.registry import started_by_mpi_launcher
+        from fakehccl.pytest_plugin.mpi.processes import Leaving, Processes
+
+        if started_by_mpi_launcher():
+            reason = "it could not start; is a conftest.py broken there?"
+            leaving = Leaving(reason, int(pytest.ExitCode.USAGE_ERROR), [])
+            Processes(options.grace(config)).exchange("the end of the session", leaving)
 
 
 def _refuse_xdist(config: pytest.Config) -> None:

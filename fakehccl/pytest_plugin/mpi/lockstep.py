@@ -34,7 +34,8 @@ class Lockstep:
         self._failed_subtest: Outcome | None = None
         self._reason_to_leave = "its session ended"
         self._warnings: list[tuple[str, str, str, int, str]] = []
-        config.stash[running.RUNNER] = partial(MpiRunner, processes)
+        make_runner: running.MakeRunner = partial(MpiRunner, processes)
+        config.stash[running.RUNNER] = make_runner
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Hook:
