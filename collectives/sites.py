@@ -13,7 +13,7 @@ NOWHERE: Site = ("<unknown>", 0)
 
 # Us, the frameworks that call us, and the glue that sits between their frames and the user's.
 _LIBRARIES = frozenset(
-    {"collectives", "fakehccl", "torch", "mindspore", "numpy", "_pytest", "pluggy"}
+    {"collectives", "fakehccl", "torch", "mindspore", "numpy", "mpi4py", "_pytest", "pluggy"}
     | {"contextlib", "functools", "runpy", "threading", "typing_extensions", "warnings"}
 )
 

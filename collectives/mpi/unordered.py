@@ -6,7 +6,8 @@ import numpy as np
 from mpi4py import MPI
 
 from collectives.call import Call
-from collectives.mpi.moves import LONGEST_MESSAGE, Phases
+from collectives.mpi.moves import LONGEST_MESSAGE
+from collectives.mpi.progress import Phases
 from collectives.reduction import divide
 
 _OPS = {"sum": MPI.SUM, "avg": MPI.SUM, "prod": MPI.PROD, "max": MPI.MAX, "min": MPI.MIN}
@@ -26,12 +27,18 @@ def mpi_can_reduce(call: Call, data: Any) -> bool:
 def reduce_unordered(comm: MPI.Intracomm, call: Call, data: Any, out: Any) -> Phases:
     assert call.op is not None
     op = _OPS[call.op]
+    # MPI does arithmetic only on aligned memory, which an array in a packed file may not be.
+    # And MPICH takes an empty `out` at the address of `data` for an overlap.
+    sent = data if data.flags.aligned else data.copy()
+    total = out if out is None or (out.flags.aligned and out.size) else np.empty_like(out)
     if call.kind == "all_reduce":
-        yield [comm.Iallreduce(MPI.IN_PLACE if out is data else data, out, op)]
+        yield [comm.Iallreduce(MPI.IN_PLACE if total is sent else sent, total, op)]
     elif call.root is not None:
-        yield [comm.Ireduce(data, out, op, call.root)]
+        yield [comm.Ireduce(sent, total, op, call.root)]
     else:
-        yield [comm.Ireduce_scatter(data, out, call.send_counts, op)]
-    if call.op == "avg" and out is not None:
+        yield [comm.Ireduce_scatter(sent, total, call.send_counts, op)]
+    if total is not out:
+        out[...] = total
+    if call.op == "avg" and out is not None and len(call.world_ranks) > 1:
         with np.errstate(all="ignore"):
             divide(out, len(call.world_ranks))
