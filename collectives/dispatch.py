@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import itertools
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
+
+import numpy as np
 
 from collectives.arrays import as_array
 from collectives.backend import Backend, Work
@@ -14,13 +17,15 @@ from collectives.errors import PlaceholderError
 from collectives.guarding import GuardedTransfer
 from collectives.placeholder import RUN_ALL_RANKS, Placeholder
 from collectives.planning import plan
-from collectives.sites import Site, call_site, format_site
+from collectives.sites import Site, call_site, format_site, site_of
 from collectives.transfer import DryTransfer, Transfer
 from collectives.watchers import Event, Watcher
 from collectives.wording import format_error
 from collectives.works import PendingCall
 
 __tracebackhide__ = True
+
+_EVERY_RANK_GIVES_AND_GETS = frozenset({"all_reduce", "reduce_scatter", "all_gather", "all_to_all"})
 
 _group_numbers = itertools.count(1)
 
@@ -53,21 +58,30 @@ class Dispatcher:
 
     def run(self, kind: str, x: object, args: tuple[object, ...], out: object = None) -> Any:
         """A blocking call on one array."""
-        site, backend = call_site(), self.backend
+        site, backend = site_of(sys._getframe(2)), self.backend
         if self.is_closed:
             self.require_open(kind)
         try:
             array = as_array(x, "x")
             call = plan(kind, backend.rank, backend.world_ranks, array, site, args, self.purpose)
-            transfer = self.transfer(call, array, out, is_blocking=True)
-            event = self.announce(call, is_blocking=True) if self.watchers else None
+            is_plain = (
+                out is None
+                and kind in _EVERY_RANK_GIVES_AND_GETS
+                and type(array) is np.ndarray
+                and not (call.axis or call.concat_axis or self.watchers or backend._is_dry)
+            )
+            if not is_plain:
+                transfer = self.transfer(call, array, out, is_blocking=True)
+                event = self.announce(call, is_blocking=True)
         except Exception as error:
             self.refuse(kind, site, error)
             raise
+        if is_plain:  # nothing to arrange, and a Transfer would cost as much as a small call
+            result = np.empty(call.result_shape or (), call.dtype)
+            backend.run(call, array.ravel(), result.ravel())
+            return result
         if event is None:
-            transfer.load()
-            backend.run(call, transfer.data, transfer.buffer)
-            return transfer.unload(None)
+            return self.run_step(transfer, None)
         with timed(event):
             return self.run_step(transfer, event)
 

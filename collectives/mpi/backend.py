@@ -5,18 +5,24 @@ from __future__ import annotations
 import threading
 from typing import Any, NamedTuple
 
+from mpi4py import MPI
+
 from collectives.arrays import Array
 from collectives.backend import Backend, Work
-from collectives.call import Call
-from collectives.errors import CollectiveError, UnsupportedError
+from collectives.call import POINT_TO_POINT, Call
+from collectives.diagnosis import Failed
+from collectives.errors import CollectiveError, MismatchError, UnsupportedError
 from collectives.mpi import notes
 from collectives.mpi.channel import Channel
 from collectives.mpi.checking import checked_message, explain_collective, finish_from_headers
-from collectives.mpi.moves import Phases, move, move_message
-from collectives.mpi.progress import Operation, Steps
+from collectives.mpi.moves import move, move_message
+from collectives.mpi.progress import Operation, Phases, busy_lanes
 from collectives.mpi.unordered import mpi_can_reduce, reduce_unordered
 
 __tracebackhide__ = True
+
+_QUICK_POLLS = range(100)
+_test_all = MPI.Request.Testall
 
 
 class Options(NamedTuple):
@@ -44,7 +50,32 @@ class MpiBackend(Backend):
         return operation
 
     def run(self, call: Call, data: Array | None, out: Array | None) -> None:
-        self._job.wait_for(self._post(call, data, out))
+        channel, job = self.channel, self._job
+        lane = channel.collectives
+        if busy_lanes or lane.limit or channel.refusals or call.kind in POINT_TO_POINT:
+            job.wait_for(self._post(call, data, out))
+            return
+        # Nothing else is under way, so the call needs no place in a queue unless it must wait.
+        self._require_usable()
+        job.last_call = call
+        channel.numbered += not call._follows
+        phases = _collective(channel, self._options, call, channel.numbered, data, out)
+        try:
+            pending = _hurry(phases)
+        except MismatchError as mismatch:
+            lane.posted = lane.settled = lane.posted + 1
+            channel.leave(mismatch)
+            raise job.error_for(mismatch, call) from None
+        except BaseException as error:
+            channel.leave(Failed.of(job.rank, error))
+            raise
+        if pending is None:
+            lane.posted = lane.settled = lane.posted + 1
+            return
+        operation = Operation(channel, lane, call, self._options, phases)
+        operation.requests = pending
+        lane.push(operation)
+        job.wait_for(operation)
 
     def refuse(self, call: Call) -> None:
         job = self._job
@@ -65,10 +96,8 @@ class MpiBackend(Backend):
         channel = job.open_channel(parent.name_child(members), members)
         handle = MpiBackend(channel, self._options, owns_channel=True)
         # The first call on the new channel, so it works even if the parent is broken.
-        operation = Operation(
-            channel, channel.collectives, call, self._options._replace(check=True)
-        )
-        operation.steps = _form(channel)
+        options = self._options._replace(check=True)
+        operation = Operation(channel, channel.collectives, call, options, _form(channel))
         job.last_call = call
         channel.collectives.push(operation)
         try:
@@ -102,68 +131,77 @@ class MpiBackend(Backend):
             )
 
     def _post(self, call: Call, data: Any, out: Any) -> Operation:
-        channel, options = self.channel, self._options
+        channel = self.channel
         self._require_usable()
         if channel.reason is not None:
             raise self._job.error_for(channel.reason, call)
         self._job.last_call = call
         peer = call.src if call.dst is None else call.dst
         if peer is None:
-            operation = Operation(channel, channel.collectives, call, options)
+            lane = channel.collectives
             channel.numbered += not call._follows
-            operation.steps = _collective(operation, channel.numbered, data, out)
+            phases = _collective(channel, self._options, call, channel.numbered, data, out)
         else:
             lane = channel.lane((call.kind, channel.world_ranks[peer], call.tag))
-            operation = Operation(channel, lane, call, options)
-            operation.steps = _message(operation, out if data is None else data)
-        operation.lane.push(operation)
+            array = out if data is None else data
+            if self._options.check:
+                phases = checked_message(channel.comm, lane, call, array)
+            else:
+                phases = move_message(channel.comm, call, array)
+        operation = Operation(channel, lane, call, self._options, phases)
+        lane.push(operation)
         if channel.refusals:
             channel.check_refusals()
         return operation
 
 
-def _collective(operation: Operation, number: int, data: Any, out: Any) -> Steps:
-    channel, call, options = operation.channel, operation.call, operation.options
-    comm, headers = channel.comm, channel.headers
+def _hurry(phases: Phases) -> list[MPI.Request] | None:
+    """Go through phases while each completes promptly. Gives the requests of one that does not."""
+    for requests in phases:
+        for _ in _QUICK_POLLS:
+            if _test_all(requests):
+                break
+        else:
+            return requests
+    return None
+
+
+def _collective(
+    channel: Channel, options: Options, call: Call, number: int, data: Any, out: Any
+) -> Phases:
+    comm = channel.comm
     if options.check:
+        headers, lane = channel.headers, channel.collectives
         recipe = headers.fill(call, options.ordered, data)
         yield [comm.Iallgather(headers.own, headers.table)]
-        operation.is_matched = True
+        lane.matched = lane.settled + 1
         if not headers.agree(recipe):
             is_world = channel is channel.job.world
-            return (yield from explain_collective(comm, call, options.ordered, number, is_world))
+            yield from explain_collective(comm, call, options.ordered, number, is_world)
         if recipe.own is not None or call.dtype is None:
             finish_from_headers(recipe, out)
-            return None
+            return
     elif call._refusal is not None:
-        yield from _refuse_unchecked(channel, operation)
-        return None
+        yield from _refuse_unchecked(channel, call)
+        return
     if not options.ordered and mpi_can_reduce(call, data):
         yield from reduce_unordered(comm, call, data, out)
     else:
         yield from move(comm, call, data, out)
-    return None
 
 
-def _refuse_unchecked(channel: Channel, operation: Operation) -> Phases:
+def _refuse_unchecked(channel: Channel, call: Call) -> Phases:
     """Hold this rank's later calls until all have refused. One that has not will leave."""
-    refusals = channel.refusals.setdefault(operation.turn, {})
-    refusals[channel.job.rank] = operation.call
-    channel.job.tell(notes.Refused(channel.name, operation.turn, operation.call), *channel.others)
+    turn = channel.collectives.settled
+    refusals = channel.refusals.setdefault(turn, {})
+    refusals[channel.job.rank] = call
+    channel.job.tell(notes.Refused(channel.name, turn, call), *channel.others)
     while len(refusals) < len(channel.world_ranks):
         yield []
-    del channel.refusals[operation.turn]
+    del channel.refusals[turn]
 
 
-def _message(operation: Operation, array: Array) -> Steps:
-    comm = operation.channel.comm
-    if operation.options.check:
-        return (yield from checked_message(comm, operation, array))
-    yield from move_message(comm, operation.call, array)
-    return None
-
-
-def _form(channel: Channel) -> Steps:
+def _form(channel: Channel) -> Phases:
     """MPI's `Create_group` blocks and cannot be given up, so the members shake hands first."""
     job, first = channel.job, channel.world_ranks[0]
     if job.rank == first:
@@ -175,4 +213,3 @@ def _form(channel: Channel) -> Steps:
         job.tell(notes.Arrived(channel.name), first)
         while not channel.comm:
             yield []
-    return None

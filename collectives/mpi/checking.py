@@ -27,7 +27,7 @@ from collectives.arrays import Array
 from collectives.call import Call
 from collectives.errors import MismatchError
 from collectives.mpi.moves import REPLY_TAGS, move_message
-from collectives.mpi.progress import Operation, Steps
+from collectives.mpi.progress import Lane, Phases
 from collectives.reduction import fold
 from collectives.wording import format_table, group_rows
 
@@ -112,8 +112,8 @@ def finish_from_headers(recipe: Recipe, out: Array | None) -> None:
 
 def explain_collective(
     comm: MPI.Intracomm, call: Call, is_ordered: bool, number: int, is_world: bool
-) -> Steps:
-    """The digests differ: gather the calls themselves, and word the error."""
+) -> Phases:
+    """The digests differ: gather the calls themselves, and raise the error."""
     own = pickle.dumps((call, is_ordered))
     lengths = np.empty(len(call.world_ranks), np.int64)
     yield [comm.Iallgather(np.array([len(own)], np.int64), lengths)]
@@ -121,32 +121,32 @@ def explain_collective(
     yield [comm.Iallgather(own.ljust(table.shape[1]), table)]
     calls, orders = zip(*(pickle.loads(row) for row in table), strict=True)
     if error := compare_collectives(calls, number, is_world):
-        return error
+        raise error
     rows = [(f"{c} with ordered={order}", c.site) for c, order in zip(calls, orders, strict=True)]
-    return MismatchError(
+    raise MismatchError(
         f"call {number} on {name_group(call.world_ranks, is_world)} differs in ordered=\n"
         f"{format_table(group_rows(zip(call.world_ranks, rows, strict=True)))}\n"
         "Pass the same options to init() on every rank."
     )
 
 
-def checked_message(comm: MPI.Intracomm, operation: Operation, array: Array) -> Steps:
+def checked_message(comm: MPI.Intracomm, lane: Lane, call: Call, array: Array) -> Phases:
     """Both ends swap headers, so a send waits for its receive and both see a mismatch."""
-    call = operation.call
     is_sender, rides_along = call.dst is not None, array.nbytes <= _PAYLOAD_BYTES
     digest = _message_digest(call.shape, array.dtype, call._purpose)
     own = digest + array.tobytes() if is_sender and rides_along else digest
     theirs = bytearray(_HEADER_BYTES)
     yield _swap(comm, call, own, theirs)
-    operation.is_matched = True
+    lane.matched = lane.settled + 1
     if not theirs.startswith(digest):
         other = yield from _swap_calls(comm, call)
-        return compare_messages(call, other) if is_sender else compare_messages(other, call)
+        error = compare_messages(call, other) if is_sender else compare_messages(other, call)
+        assert error is not None
+        raise error
     if not rides_along:
         yield from move_message(comm, call, array)
     elif not is_sender:
         array[...] = np.frombuffer(theirs, array.dtype, array.size, _PAYLOAD_AT)
-    return None
 
 
 def _swap(comm: MPI.Intracomm, call: Call, own: bytes, theirs: bytearray) -> list[MPI.Request]:

@@ -1,6 +1,6 @@
 """Moves the data of calls that are known to fit. MPI carries bytes; the arithmetic is ours."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,10 +10,9 @@ from collectives.arguments import LARGEST_TAG
 from collectives.arrays import Array
 from collectives.call import Call
 from collectives.errors import UnsupportedError
+from collectives.mpi.progress import Phases
 from collectives.reduction import fold
 from collectives.transfer import cut
-
-Phases = Iterator[list[MPI.Request]]
 
 # Users' messages keep their tags. Receivers' replies come next, and then all collectives share one.
 REPLY_TAGS = LARGEST_TAG + 1

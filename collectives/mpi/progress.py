@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from mpi4py import MPI
@@ -18,8 +18,9 @@ if TYPE_CHECKING:
 
 __tracebackhide__ = True
 
-Steps = Generator[list[MPI.Request], None, MismatchError | None]
-"""The phases of a call. Each yields the requests to wait for; none, to be asked again later."""
+Phases = Iterator[list[MPI.Request]]
+"""A call, carried out as it is iterated. Each phase yields the requests to wait for; or none, to
+be asked again later. It raises `MismatchError` if the ranks' calls differ."""
 
 LaneKey = tuple[str, int, int]
 """The kind ("send" or "recv"), the peer's world rank and the tag; or `COLLECTIVES`."""
@@ -35,23 +36,28 @@ class Operation(Work[Any]):
     """This rank's side of one call."""
 
     __slots__ = (
-        *("call", "channel", "first_polled", "is_done", "is_matched", "lane", "options"),
-        *("reason", "requests", "steps", "turn"),
+        *("call", "channel", "first_polled", "is_done", "lane", "options"),
+        *("reason", "phases", "requests", "turn"),
     )
-    steps: Steps
 
-    def __init__(self, channel: Channel, lane: Lane, call: Call, options: Options) -> None:
+    def __init__(
+        self, channel: Channel, lane: Lane, call: Call, options: Options, phases: Phases
+    ) -> None:
         self.channel = channel
         self.lane = lane
         self.call = call
         self.options = options
+        self.phases = phases
         self.turn = lane.posted
         self.requests: list[MPI.Request] = []
-        self.is_matched = not options.check
-        """Every rank is known to have made the call, or nobody looks."""
         self.is_done = False
         self.reason: Reason | None = None
         self.first_polled: float | None = None
+
+    @property
+    def is_matched(self) -> bool:
+        """Whether every rank is known to have made the call, or nobody looks."""
+        return self.lane.matched > self.turn or not self.options.check
 
     def wait(self) -> None:
         self.channel.job.wait_for(self)
@@ -67,12 +73,14 @@ class Lane:
     differently on two ranks.
     """
 
-    __slots__ = ("key", "limit", "posted", "queue", "settled")
+    __slots__ = ("key", "limit", "matched", "posted", "queue", "settled")
 
     def __init__(self, key: LaneKey) -> None:
         self.key = key
         self.queue: list[Operation] = []
         self.posted = 0
+        self.matched = 0
+        """How many calls are known to have been made by every rank that they need."""
         self.settled = 0
         """How many calls need nothing more of this rank."""
         self.limit: tuple[int, Reason] | None = None
@@ -95,18 +103,21 @@ class Lane:
             if operation.requests and not MPI.Request.Testall(operation.requests):
                 return
             try:
-                operation.requests = next(operation.steps)
-            except StopIteration as end:
-                del queue[0]
-                self.settled += 1
-                operation.is_done, operation.reason = True, end.value
-                if end.value is not None and self.key is COLLECTIVES:
-                    self.fail_from(self.settled, end.value)  # the ranks may now be out of step
-            except BaseException as error:  # from MPI or a signal: these steps cannot resume
+                requests = next(operation.phases, None)
+            except MismatchError as mismatch:
+                requests, operation.reason = None, mismatch
+            except BaseException as error:  # from MPI or a signal: these phases cannot resume
                 operation.channel.leave(Failed.of(operation.channel.job.rank, error))
                 raise
+            if requests is None:
+                del queue[0]
+                self.settled += 1
+                operation.is_done = True
+                if operation.reason is not None and self.key is COLLECTIVES:
+                    self.fail_from(self.settled, operation.reason)  # the ranks may be out of step
             else:
-                if not operation.requests:
+                operation.requests = requests
+                if not requests:
                     return
         busy_lanes.pop(self, None)
 
