@@ -87,9 +87,9 @@ def _check_version(document: Any) -> None:
             f'"format"; {_HOW_TO_GET_ONE}'
         )
     version = _take(about, "version", int, '"otherData"')
-    if not 1 <= version <= VERSION:
-        remedy = "; upgrade fakehccl" if version else ""
-        raise ValueError(f"has version {version}, but this release reads 1 to {VERSION}{remedy}")
+    if version != VERSION:
+        remedy = "; upgrade fakehccl" if version > VERSION else ""
+        raise ValueError(f"has version {version}, but this release reads only {VERSION}{remedy}")
 
 
 def _timeline(events: list[Any]) -> Timeline:
@@ -98,14 +98,13 @@ def _timeline(events: list[Any]) -> Timeline:
     groups: dict[str, frozenset[int]] = {}
     for position, event in enumerate(events):
         where = f"traceEvents[{position}]"
-        if _take(event, "ph", str, where) == "M" and event.get("name") == "process_name":
-            ranks.add(_take(event, "pid", int, where))
-        elif event.get("cat") == CALL_CATEGORY:
+        if not isinstance(event, dict) or "rank" in event:
+            ranks.add(_take(event, "rank", int, where))
+        if event.get("cat") == CALL_CATEGORY:
             record = _record(event, where)
             _check_ranks(record, groups, where)
             if records.setdefault((record.rank, record.number), record) is not record:
                 raise ValueError(f"{where} repeats call {record.number} of rank {record.rank}")
-            ranks.add(record.rank)
     size = max(ranks.union(*groups.values()), default=-1) + 1
     if size > MOST_RANKS:
         raise ValueError(f"has rank {size - 1:,}, but ranks must be below {MOST_RANKS:,}")
@@ -113,7 +112,7 @@ def _timeline(events: list[Any]) -> Timeline:
 
 
 def _record(event: dict[str, Any], where: str) -> Record:
-    rank, start, duration = (_take(event, key, int, where) for key in ("pid", "ts", "dur"))
+    rank, start, duration = (_take(event, key, int, where) for key in ("rank", "ts", "dur"))
     args, where = _take(event, "args", dict, where), f"{where}.args"
     fields = {key: _take(args, key, kind, where) for key, kind in _FIELDS.items()}
     fields |= {key: _take(args, key, int, where) for key in (*_PEERS, "tag") if key in args}

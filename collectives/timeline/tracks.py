@@ -10,30 +10,29 @@ from collectives.timeline.records import ARGS, CALL_CATEGORY, DONE, UNFINISHED, 
 
 TraceEvent = dict[str, Any]
 
-_MARK = 1  # microseconds
 _MESSAGE_CATEGORY = "message"
+_IDS_OF_A_RANK = 1000
 
 
 def events_of(rank: int, records: Sequence[Record], now: int) -> Iterator[TraceEvent]:
-    """A process for the rank, with a slice for each call. Unfinished calls last until `now`."""
-    yield _metadata(rank, 0, "process_name", name=f"rank {rank}")
-    yield _metadata(rank, 0, "process_sort_index", sort_index=rank)
+    """The rank's tracks, with a slice for each call. Unfinished calls last until `now`."""
     lanes = _Lanes()
     posted: Counter[tuple[object, ...]] = Counter()
     for record in records:
-        end = max(now if record.status == UNFINISHED else record.end, record.start + 2 * _MARK)
-        place = {"pid": rank, "tid": _tid(lanes.take(record.start, end, record.blocking))}
+        end = max(now if record.status == UNFINISHED else record.end, record.start + 1)
+        place = _place(rank, lanes.take(record.start, end, record.blocking))
         yield place | _call_slice(record, end)
         if record.dst is not None:
             flow = {"ph": "s", "id": _message_id(record, "send", posted)}
             yield from _arrow_end(place, f"to rank {record.dst}", record.start, flow)
         if record.src is not None:
             flow = {"ph": "f", "bp": "e", "id": _message_id(record, "recv", posted)}
-            if record.status == DONE:
-                yield from _arrow_end(place, f"from rank {record.src}", end - _MARK, flow)
+            if record.status == DONE:  # at `end` itself, the mark would lie outside the call
+                yield from _arrow_end(place, f"from rank {record.src}", end - 1, flow)
+    yield _naming(_place(rank, 0), "process_name", "fakehccl")
     for lane in range(lanes.count):
-        yield _metadata(rank, lane, "thread_name", name="in flight" if lane else "calls")
-        yield _metadata(rank, lane, "thread_sort_index", sort_index=lane)
+        name = f"rank {rank} in flight" if lane else f"rank {rank}"
+        yield _naming(_place(rank, lane), "thread_name", name)
 
 
 class _Lanes:
@@ -60,12 +59,17 @@ class _Lanes:
         return lane
 
 
-def _tid(lane: int) -> int:
-    return lane + 1  # Perfetto takes thread 0 for the kernel's idle task
+def _place(rank: int, lane: int) -> TraceEvent:
+    """Ranks are threads, which Perfetto sorts by id. It sorts processes by how busy they are.
+
+    Lanes past a rank's ids go to further processes. An id of 0 would stand for the idle task.
+    """
+    overflow, offset = divmod(lane, _IDS_OF_A_RANK)
+    return {"rank": rank, "pid": overflow + 1, "tid": (rank + 1) * _IDS_OF_A_RANK + offset}
 
 
-def _metadata(rank: int, lane: int, what: str, /, **args: object) -> TraceEvent:
-    return {"pid": rank, "tid": _tid(lane), "ph": "M", "name": what, "args": args}
+def _naming(place: TraceEvent, what: str, name: str) -> TraceEvent:
+    return place | {"ph": "M", "name": what, "args": {"name": name}}
 
 
 def _call_slice(record: Record, end: int) -> TraceEvent:
@@ -84,7 +88,7 @@ def _arrow_end(place: TraceEvent, name: str, time: int, flow: TraceEvent) -> Ite
     """Arrows run from the end of a slice to the start of another, which between the calls
     themselves is backwards in time. So they join marks: where a send begins and a receive ends.
     """
-    yield place | {"ph": "X", "cat": _MESSAGE_CATEGORY, "name": name, "ts": time, "dur": _MARK}
+    yield place | {"ph": "X", "cat": _MESSAGE_CATEGORY, "name": name, "ts": time, "dur": 0}
     yield place | flow | {"cat": _MESSAGE_CATEGORY, "name": _MESSAGE_CATEGORY, "ts": time}
 
 

@@ -42,7 +42,7 @@ def write_trace(
 def _merge(file: BinaryIO, opening: bytes, lines: list[bytes], ranks: Collection[int]) -> None:
     file.seek(0)
     found = file.read() if file.read(len(opening)) == opening else b""
-    own = tuple(b'{"pid":%d,' % rank for rank in ranks)
+    own = tuple(b'{"rank":%d,' % rank for rank in ranks)
     if not found.endswith(_ENDING):
         file.truncate(0)
         _write(file, opening, lines)

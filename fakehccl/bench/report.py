@@ -1,6 +1,7 @@
 """Shows measurements as they come: hccl_test's table, a progress bar, CSV and a plot."""
 
 import csv
+import math
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,7 +14,7 @@ from collectives.wording import format_ranks
 from fakehccl.bench.kinds import KINDS
 from fakehccl.bench.measuring import Measurement, Settings
 from fakehccl.plotting import new_figure
-from fakehccl.units import format_bytes
+from fakehccl.units import format_bytes, format_seconds
 
 _TITLES = (
     "data_size(Bytes):",
@@ -94,10 +95,14 @@ class Report:
             bandwidths.plot(sizes, [row.bus_bandwidth_gb_per_s for row in rows], ".-")
         if wrong := [(row.size_bytes, row.time_us) for row in self.rows if row.check == "failed"]:
             times.plot(*zip(*wrong, strict=True), "rx", markersize=10, label="wrong result")
-        times.set(ylabel="time of a call (µs)", yscale="log")
+        times.set(ylabel="time of a call", yscale="log")
         bandwidths.set(ylabel="bus bandwidth (GB/s)", ylim=(0, None))
         times.set_xscale("log", base=2)
         times.xaxis.set_major_formatter(lambda size, _: format_bytes(size))
+        times.yaxis.set_major_formatter(lambda time, _: format_seconds(time / 1e6))
+        times.yaxis.set_minor_formatter("")
+        low, high = times.get_ylim()  # whole decades, so that at least two ticks have a label
+        times.set_ylim(10 ** math.floor(math.log10(low)), 10 ** math.ceil(math.log10(high)))
         times.legend()
         for axes in (times, bandwidths):
             axes.set_xlabel("size")

@@ -88,7 +88,6 @@ def main(args: argparse.Namespace) -> int:
     size, backend = as_size(args.npus or _DEFAULT_RANKS), args.backend or NAME
     settings = _settings(args, size)
     check_memory(max(nbytes for _, nbytes in settings.cases), size)
-    _check_outputs(args)
     report = Report(settings, backend, size)
 
     def measure() -> int:
@@ -104,19 +103,18 @@ def main(args: argparse.Namespace) -> int:
 def _run_as_rank(args: argparse.Namespace) -> int:
     """As hccl_test is run. Rank 0 reports."""
     comm = collectives.init("mpi")
-    if args.npus and comm.size % args.npus:  # hccl_test's -p counts the ranks on one host
-        raise ValueError(f"mpiexec started {comm.size} ranks, but -p is {args.npus}; leave -p out")
-    settings = _settings(args, comm.size)
-    problem = None
-    if comm.rank == 0:
-        try:
-            _check_outputs(args)
-        except (ValueError, collectives.UnsupportedError) as error:
-            problem = error
-    if comm.broadcast_object(problem) is not None:
-        if problem is not None:
-            raise problem
-        return 0  # rank 0 gives the job its status
+    settings = None
+    try:
+        if comm.rank == 0:  # so that a refusal is said once, and gives the job its status
+            if args.npus and comm.size % args.npus:  # hccl_test's -p counts one host's ranks
+                raise ValueError(
+                    f"mpiexec started {comm.size} ranks, but -p is {args.npus}; leave -p out"
+                )
+            settings = _settings(args, comm.size)
+    finally:
+        settings = comm.broadcast_object(settings)
+    if settings is None:
+        return 0
     report = Report(settings, "mpi", comm.size)
 
     def measure() -> int:
@@ -142,6 +140,10 @@ def _run_and_write(args: argparse.Namespace, report: Report, measure: Callable[[
 
 
 def _settings(args: argparse.Namespace, size: int) -> Settings:
+    if args.csv is not None:
+        check_output("--csv", args.csv)
+    if args.plot is not None:
+        check_plot(args.plot)
     if args.stepfactor and args.stepbytes:
         raise ValueError("-f and -i both set the step between sizes; give one of them")
     smallest = args.minbytes or min(_DEFAULT_SMALLEST, args.maxbytes or _DEFAULT_SMALLEST)
@@ -157,13 +159,6 @@ def _settings(args: argparse.Namespace, size: int) -> Settings:
         warm_ups=args.warmup_iters,
         checks=args.check == "1",
     )
-
-
-def _check_outputs(args: argparse.Namespace) -> None:
-    if args.csv is not None:
-        check_output("--csv", args.csv)
-    if args.plot is not None:
-        check_plot(args.plot)
 
 
 def _kind(text: str) -> str:

@@ -60,11 +60,11 @@ def main(args: argparse.Namespace) -> int:
         table, between = _table(args, timeline.size), args.between or "ring"
         seconds = estimate(timeline.records, CostModel(links, table, between))
         assumptions = _assumptions(args, len(table.servers), between)
+    if args.plot is not None:
+        plot_traffic(timeline, args.plot)
     print(*Summary(timeline, seconds, None if args.all else _MOST_ROWS).paragraphs(), sep="\n\n")
     if assumptions is not None:
         print(assumptions)
-    if args.plot is not None:
-        plot_traffic(timeline, args.plot)
     return 0
 
 

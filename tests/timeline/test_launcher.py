@@ -1,0 +1,117 @@
+"""`fakehccl run --trace` writes its file however the job ends."""
+
+import os
+import sys
+
+import pytest
+
+from tests.support.mpi import run_to_end
+from tests.timeline.files import arrows_in, calls_in, names_in
+
+PRELUDE = """\
+import ctypes, os, signal, numpy as np, collectives
+comm = collectives.init()
+x = np.zeros(2)
+comm.sendrecv(x, 1 - comm.rank, 1 - comm.rank)
+comm.barrier()
+"""
+
+BACKENDS = [
+    pytest.param("fakehccl", id="emulated"),
+    pytest.param("mpi", id="on_mpi", marks=pytest.mark.launches_mpi),
+]
+
+
+@pytest.fixture
+def launch(tmp_path):
+    def run(body, *flags, trace="run.json"):
+        (tmp_path / "job.py").write_text(PRELUDE + body)
+        argv = [sys.executable, "-m", "fakehccl", "run", "-n", "2", "--trace", trace, *flags]
+        return run_to_end([*argv, "job.py"], cwd=tmp_path), tmp_path / trace
+
+    return run
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_good_run(launch, backend):
+    body = "for _ in range(200): comm.group([1, 0]).all_gather(x)\nos.chdir('/')"
+    done, path = launch(body, "--backend", backend)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
+    for rank in (0, 1):
+        assert names_in(path, rank) == ["sendrecv", "barrier", *["group", "all_gather"] * 200]
+        first, *_, last = (call["args"] for call in calls_in(path, rank))
+        assert (first["line"], first["senders"]) == ("job.py:4", {str(1 - rank): 16})
+        assert (last["members"], last["group"], last["received_bytes"]) == ("1, 0", 200, 16)
+    assert sorted((send["rank"], recv["rank"]) for send, recv in arrows_in(path)) == [
+        (0, 1),
+        (1, 0),
+    ]
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_an_exception(launch, backend):
+    done, path = launch("assert comm.rank == 0\ncomm.all_reduce(x)", "--backend", backend)
+    assert done.returncode == 1
+    assert names_in(path, 0) == ["sendrecv", "barrier", "all_reduce (failed)"]
+    assert names_in(path, 1) == ["sendrecv", "barrier"]
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_deadlock(launch, backend, summarise):
+    done, path = launch("comm.recv(1 - comm.rank, like=x)", "--backend", backend)
+    assert "DeadlockError" in done.stderr
+    assert summarise(path)[-3:] == [
+        "not complete",
+        "rank 0 failed recv(float64[2]) from rank 1 job.py:6",
+        "rank 1 failed recv(float64[2]) from rank 0 job.py:6",
+    ]
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_timeout_that_has_to_kill_a_rank(launch, backend):
+    # It holds the GIL in C and blocks every signal, so no code of ours can run in that process.
+    body = """\
+work = comm.ibarrier()
+work.wait() if comm.rank == 0 else comm.irecv(0, like=x)
+signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+while comm.rank == 1: ctypes.PyDLL(None).sleep(600)
+"""
+    seconds = 4 + 2 * os.getloadavg()[0] / os.cpu_count()  # the ranks must have time to start
+    done, path = launch(body, "--backend", backend, "--timeout", str(seconds))
+    assert done.returncode == 124
+    assert names_in(path, 1) == [
+        "sendrecv",
+        "barrier",
+        "ibarrier (unfinished)",
+        "irecv (unfinished)",
+    ]
+    assert calls_in(path, 1)[-1]["dur"] > 1e6
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_crash(launch, backend):
+    body = "if comm.rank == 1:\n    comm.isend(x, 0)\n    os.kill(os.getpid(), signal.SIGKILL)"
+    done, path = launch(body, "--backend", backend)
+    assert done.returncode == 137
+    assert names_in(path, 1) == ["sendrecv", "barrier", "isend (unfinished)"]
+
+
+@pytest.mark.parametrize(
+    ("trace", "message"),
+    [
+        ("absent/run.json", "there is no folder absent"),
+        (".", "is not a file's name"),
+        ("job.py", "would write over an input"),
+    ],
+)
+def test_a_bad_path_is_refused_before_the_run(launch, tmp_path, trace, message):
+    done, _ = launch("print('ran')", trace=trace)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert message in done.stderr
+    assert (tmp_path / "job.py").read_text().startswith(PRELUDE)
+
+
+def test_a_trace_that_cannot_be_written_fails_the_job(launch):
+    done, _ = launch("os.makedirs('run.json', exist_ok=True)")
+    assert done.returncode == 1
+    assert "the trace could not be written to" in done.stderr
