@@ -16,6 +16,7 @@ _LIBRARIES = frozenset(
     {"collectives", "fakehccl", "torch", "mindspore", "numpy", "mpi4py", "_pytest", "pluggy"}
     | {"contextlib", "functools", "runpy", "threading", "typing_extensions", "warnings"}
 )
+_WRITTEN_BY_TORCH_COMPILE = ("<eval_with_key>", ":codegen(")
 
 _is_library_file: dict[str, bool] = {}
 
@@ -50,6 +51,8 @@ def site_of_raise(traceback: TracebackType | None) -> Site:
 
 
 def _is_library(frame: FrameType) -> bool:
+    if any(mark in frame.f_code.co_filename for mark in _WRITTEN_BY_TORCH_COMPILE):
+        return True
     module = str(frame.f_globals.get("__name__"))
     return module.partition(".")[0] in _LIBRARIES and ".conformance" not in module
 

@@ -68,6 +68,14 @@ def test_bfloat16_is_folded_in_rank_order(comm):
     assert torch.equal(x, terms[0] + terms[1] + terms[2] + terms[3])
 
 
+@pytest.mark.ranks(3)
+def test_a_premultiplied_sum(comm):
+    """FSDP2's set_gradient_divide_factor asks for one."""
+    x = values(comm.rank, 2, 3).T
+    dist.all_reduce(x, dist._make_nccl_premul_sum(0.25))
+    assert torch.equal(x, total(comm, 2, 3).T / 4)
+
+
 @pytest.mark.ranks(2)
 def test_float8_moves(comm):
     gathered = torch.empty(4, dtype=torch.float8_e4m3fn)
@@ -127,7 +135,13 @@ def sharded():
     return distribute_tensor(torch.ones(4), init_device_mesh("cpu", (2,)), [Shard(0)])
 
 
+def sparse_gradients():
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Embedding(4, 2, sparse=True))
+    model(torch.tensor([1])).sum().backward()
+
+
 REFUSALS = {
+    "cannot move sparse": sparse_gradients,
     "any source": lambda: dist.recv(torch.ones(2)),
     "sparse tensors": lambda: dist.all_reduce(torch.eye(2).to_sparse()),
     "no ReduceOp.BXOR": lambda: dist.all_reduce(torch.arange(2), dist.ReduceOp.BXOR),

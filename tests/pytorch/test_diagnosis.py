@@ -5,6 +5,7 @@ import re
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed._functional_collectives as functional
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from torch.distributed.device_mesh import init_device_mesh
@@ -100,6 +101,18 @@ def test_the_line_is_found_past_a_deprecated_name():
         dist.all_gather_into_tensor(torch.empty(2 * rank + 2), torch.ones(rank + 1))
 
     assert site(program, "all_gather_into") in failure(MismatchError, program, 2)
+
+
+def test_the_line_is_found_past_compiled_code():
+    @torch.compile(backend="aot_eager", fullgraph=True)
+    def total(x):
+        return functional.all_reduce(x.sin(), "sum", dist.group.WORLD).cos()
+
+    def program(rank):
+        total(torch.ones(rank + 2, requires_grad=True))
+
+    message = failure(MismatchError, program, 2)
+    assert has_row(message, "rank 1", "all_reduce(float32[3]", "test_diagnosis.py:")
 
 
 def test_a_key_that_nobody_sets():

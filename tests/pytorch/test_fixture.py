@@ -25,9 +25,11 @@ def test_each_rank_knows_its_place(comm, torch_distributed):
 def test_no_test_sees_what_another_left(torch_distributed, again):
     assert torch.get_default_dtype() == torch.float32
     assert torch.is_grad_enabled()
+    assert torch.empty(1).is_cpu
     assert torch_distributed.get_pg_count() == 1
     torch.set_default_dtype(torch.float64)
     torch.set_grad_enabled(False)
+    torch.set_default_device("meta")
     torch_distributed.new_group()
 
 

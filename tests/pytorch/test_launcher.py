@@ -1,4 +1,4 @@
-"""`fakehccl run` on scripts that know only PyTorch. Each launch imports torch, so each does much."""
+"""`fakehccl run` on scripts that know only PyTorch. A launch is slow, so each does much."""
 
 import textwrap
 
@@ -120,7 +120,8 @@ def test_spawn_starts_emulated_ranks(script):
             x = torch.tensor(int(store.get("key2")) + rank)
             dist.all_reduce(x)
             shared[rank] = x
-            queue.put((visits, notes, os.getpid(), torch.rand(()).item(), torch.get_default_dtype()))
+            draw = torch.rand(())
+            queue.put((visits, notes, os.getpid(), draw.item(), draw.dtype))
 
         if __name__ == "__main__":
             draw = torch.rand(()).item()
@@ -166,8 +167,16 @@ def test_a_script_without_torch_does_not_load_it(script):
 @pytest.mark.launches_mpi
 def test_the_adapter_needs_only_mpiexec(script):
     path = script("""
-        import torch, torch.distributed as dist
+        import time, torch, torch.distributed as dist
         import collectives.adapters.torch
+
+        collectives.adapters.torch.init_process_group()
+        if dist.get_rank() == 0:
+            dist.group.WORLD.get_group_store().set("note", "left")
+        else:
+            time.sleep(0.5)  # rank 0 has destroyed its group by now
+            assert dist.group.WORLD.get_group_store().get("note") == b"left"
+        dist.destroy_process_group()
 
         collectives.adapters.torch.init_process_group()
         x = torch.tensor(dist.get_rank() + 1)

@@ -3,6 +3,7 @@
 import os
 import pickle
 import sys
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -181,6 +182,17 @@ def test_ranks_that_would_share_state_are_refused():
         fakehccl.dry_run(init_process_group, 2)
     with pytest.raises(collectives.UnsupportedError, match="use engine='thread'"):
         emulate(lambda rank: None, 2, engine="greenlet")
+
+
+def test_one_rank_may_profile_and_a_second_is_refused():
+    def program(rank, profiled):
+        with torch.profiler.profile() if rank in profiled else nullcontext() as profiler:
+            dist.all_reduce(torch.ones(2).cos() if rank else torch.ones(2).sin())
+        return profiler and {event.name for event in profiler.events()} & {"aten::cos", "aten::sin"}
+
+    assert emulate(lambda rank: program(rank, [1]), 2) == [None, {"aten::cos"}]
+    with pytest.raises(collectives.UnsupportedError, match="profile on one rank only"):
+        emulate(lambda rank: program(rank, [0, 1]), 2)
 
 
 def test_every_private_name_exists():

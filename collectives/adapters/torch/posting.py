@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from collectives.adapters.torch.pending import Pending, Posted, Route, Work
+from collectives.adapters.torch.private import premultiplier
 from collectives.adapters.torch.tensors import Landing, joined, view
 from collectives.communicator import Communicator
 from collectives.errors import UnsupportedError
@@ -36,14 +37,16 @@ class Poster:
         states the input as `parts` times its result.
         """
         self._require_own_thread(kind)
-        reduces, route = "op" in options, None
+        reduces, route, factor = "op" in options, None, None
         with self.comm._dispatcher.turn(kind):
             if "tag" in options:
                 route = Route(kind, options.get("dst", options.get("src")), options["tag"])
                 self.pending.require_distinct(route)
                 options["tag"] = route.folded_tag
             if reduces:
-                options["op"] = _op_name(options["op"])
+                options["op"], factor = _reduction(options["op"])
+                if factor is not None and not reads[0].is_floating_point():
+                    raise ValueError(f"PREMUL_SUM would round {reads[0].dtype}; pass floats")
             targets = [view(tensor, reduces=reduces, writes=True) for tensor in writes]
             sources = [view(tensor, reduces=reduces, writes=False) for tensor in reads]
         self.pending.finish_conflicts(sources, targets)
@@ -53,7 +56,7 @@ class Poster:
         if landing is not None:
             options["out"] = landing.array
         if x is not None:
-            options["x"] = x
+            options["x"] = x if factor is None else x * x.dtype.type(factor)
         elif landing is not None and kind != "recv":
             options["x"] = Placeholder((parts * landing.array.size,), landing.array.dtype)
         posted = Posted(getattr(self.comm, f"i{kind}")(**options), sources, targets, landing)
@@ -70,11 +73,13 @@ class Poster:
             )
 
 
-def _op_name(op: Any) -> str:
+def _reduction(op: Any) -> tuple[str, float | None]:
+    """Our name for `op`, and what to multiply each input by first."""
     name = getattr(op, "op", op).name  # a ReduceOp, or the enum inside one
+    if name == "PREMUL_SUM":
+        return "sum", premultiplier(op)
     if name not in _OPS:
-        remedy = "multiply first, then SUM" if name == "PREMUL_SUM" else "all_gather, then combine"
         raise UnsupportedError(
-            f"hccl has no ReduceOp.{name}; it has {', '.join(_OPS)}, or {remedy}"
+            f"hccl has no ReduceOp.{name}; use one of {', '.join(_OPS)}, or all_gather and combine"
         )
-    return _OPS[name]
+    return _OPS[name], None

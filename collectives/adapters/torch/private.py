@@ -100,6 +100,11 @@ def awaited(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
+def premultiplier(op: Any) -> float:
+    """The factor of a PREMUL_SUM, which only pickling shows."""
+    return float(op.__getstate__()[1])
+
+
 def is_wrapper(tensor: torch.Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is not _plain_dispatch.get()
 
@@ -144,6 +149,8 @@ nccl_timeout = Name(_C10D, "default_pg_nccl_timeout")
 # What emulated ranks must not share.
 
 isolate_group_registry = Name("torch._C._distributed_c10d", "_set_thread_isolation_mode")
+set_rank_in_logs = Name("torch._C._distributed_c10d", "_set_global_rank")
+prepare_profiler = Name("torch.autograd.profiler", "profile._prepare_trace")
 new_world = Name(_C10D, "_World")
 
 GROUP_STATE: dict[Name, Callable[[], object]] = {

@@ -12,6 +12,9 @@ __tracebackhide__ = True
 OPENERS: dict[str, Callable[[Communicator], Store]] = {}
 """By the name of a backend whose ranks cannot use sockets, as they take turns in one process."""
 
+_last_served: list[Store] = []
+"""Under torchrun the store outlives rank 0's groups, so a slower rank may still read from it."""
+
 
 def open_store(comm: Communicator) -> Store:
     """A new store that the ranks share. They all call this, and it waits for all."""
@@ -40,4 +43,6 @@ def _tcp_store(comm: Communicator) -> Store:
         return TCPStore(host, comm.broadcast_object(None), comm.size)
     with socket.create_server((interface, 0)) as listener:
         port = comm.broadcast_object(listener.getsockname()[1])
-        return TCPStore(host, port, comm.size, is_master=True, master_listen_fd=listener.detach())
+        store = TCPStore(host, port, comm.size, is_master=True, master_listen_fd=listener.detach())
+    _last_served[:] = [store]
+    return store

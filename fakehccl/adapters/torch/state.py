@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 
 from collectives import UnsupportedError
 from collectives.adapters.torch import private
@@ -78,6 +79,7 @@ SLOTS = [
     *(_flag(name, value) for name, value in private.MODE_FLAGS.items()),
     *(Slot(name.get, name.set, lambda hooks: hooks.copy()) for name in private.MODULE_HOOKS),
     Slot(private.compile_region.get(), private.set_compile_region.get()),
+    Slot(lambda: dist.get_rank() if dist.is_initialized() else -1, private.set_rank_in_logs),
     _setting(_loss_handlers, _set_loss_handlers),
     _setting(torch.get_default_dtype, torch.set_default_dtype),
     _setting(torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
@@ -126,9 +128,15 @@ def isolate(world: World, state: TorchState) -> None:
 @contextmanager
 def temporary_state() -> Iterator[None]:
     """Start as a new rank would, and put everything back afterwards."""
-    state = TorchState()
+    state, threads, device = TorchState(), torch.get_num_threads(), torch.get_default_device()
     state.install(state.initial(0, None))
     try:
-        yield
+        # Under MPI, what belongs to the thread outlives the block too.
+        with torch.set_grad_enabled(torch.is_grad_enabled()):
+            yield
     finally:
+        if torch.get_num_threads() != threads:
+            torch.set_num_threads(threads)
+        if torch.get_default_device() != device:
+            torch.set_default_device(None if device.type == "cpu" else device)  # type: ignore[no-untyped-call]
         state.install(state.origin)

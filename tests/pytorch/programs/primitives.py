@@ -171,6 +171,13 @@ def subgroups(rank):
     return total, copy, gathered, dist.get_rank(unsorted)
 
 
+def monitored_barrier(rank):
+    x = noise(rank, 3)
+    dist.all_reduce(x)
+    dist.monitored_barrier(wait_all_ranks=True)
+    return x
+
+
 def shorthand_methods(rank):
     world, largest, copy, gathered = dist.group.WORLD, noise(rank, 3), noise(rank, 2), _empties(2)
     world.allreduce(largest, ReduceOp.MAX).wait()
