@@ -150,6 +150,30 @@ def recv_sizes_left_to_the_call(comm):
     assert arrived.tolist() == [1, 2, 2, 3, 3, 3]
 
 
+@raises(MismatchError, ALL, "differs in shape", shows={0: "[4, 2]", 3: "[4, 3]"})
+def rows_of_another_width_when_sizes_are_asked_for(comm):
+    comm.all_to_all(np.ones((4, 2 + comm.rank // 3)), send_sizes=[4, 0, 0, 0])  # <- 0 1 2 3
+
+
+@raises(MismatchError, ALL, "differs in axis", shows={1: "split_axis=1, concat_axis=0"})
+def split_and_concat_axes_swapped(comm):
+    axis = comm.rank % 2
+    comm.all_to_all(np.eye(4), split_axis=axis, concat_axis=1 - axis)  # <- 0 1 2 3
+
+
+@raises(MismatchError, [2, 3], "differ in shape", shows={2: "[2]", 3: "[3]"})
+def sendrecv_of_unequal_halos(comm):
+    if comm.rank >= 2:
+        comm.sendrecv(np.ones(comm.rank), 5 - comm.rank, 5 - comm.rank)  # <- 2 3
+
+
+@passes
+def sendrecv_of_unequal_halos_with_like(comm):
+    peer = comm.rank ^ 1
+    halo = comm.sendrecv(np.full(comm.rank, comm.rank), peer, peer, like=np.full(peer, 0))
+    assert halo.tolist() == [peer] * peer
+
+
 @raises(MismatchError, [1, 3], "the group of ranks 1, 3", "differs in dtype")
 def mismatch_in_one_of_two_groups(comm):
     pair = comm.split(comm.rank % 2)

@@ -94,6 +94,33 @@ def read_only_out(comm):
     comm.all_reduce(np.ones(3), out=out)  # <- 0 1 2 3
 
 
+@raises(ValueError, [2], "out")
+@raises(MismatchError, [0, 1, 3], "refused on rank 2")
+def out_too_short_for_what_the_others_send(comm):
+    out = np.empty(4 if comm.rank == 2 else 4 * comm.rank)
+    comm.all_to_all(np.ones(6), send_sizes=[0, 1, 2, 3], out=out)  # <- 0 1 2 3
+
+
+@passes
+def every_rank_catches_an_out_too_short_for_what_the_others_send(comm):
+    with pytest.raises(ValueError, match="out"):
+        comm.all_to_all(np.ones(10), send_sizes=[1, 2, 3, 4], out=np.empty(1))
+    assert comm.all_reduce(comm.rank) == 6
+
+
+@passes
+def out_given_off_the_root_too(comm):
+    x, out = np.full(2, comm.rank), np.full(2, -1)
+    assert comm.ireduce(x, root=1, out=out).wait() is (out if comm.rank == 1 else None)
+    assert out.tolist() == ([6, 6] if comm.rank == 1 else [-1, -1])
+
+
+@raises(TypeError, [0], "color")
+@raises(MismatchError, [1, 2, 3], "refused on rank 0", shows={1: "split("})
+def color_that_is_no_integer(comm):
+    comm.split(comm.rank or "root")  # <- 0 1 2 3
+
+
 @raises(ValueError, [3], "ranks", "3")
 def group_without_its_caller(comm):
     comm.group([0, 1, 2])  # <- 3

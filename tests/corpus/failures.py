@@ -1,5 +1,7 @@
 """Ranks that fail, and what still works after an error."""
 
+import contextlib
+
 import numpy as np
 import pytest
 
@@ -42,6 +44,34 @@ def failure_after_the_last_call_spares_everybody(comm):
     assert (comm.all_reduce(np.full(300_000, comm.rank)) == 6).all()
     if comm.rank == 0:
         raise OSError("disk full")  # <- 0
+
+
+@raises(OSError, [1], "disk full")
+@raises(DeadlockError, [2, 3], "ranks 2 and 3 wait for each other", shows={1: "has failed"})
+def failure_beside_a_deadlock(comm):
+    if comm.rank == 1:
+        raise OSError("disk full")  # <- 1
+    if comm.rank >= 2:
+        comm.recv(5 - comm.rank, like=0)  # <- 2 3
+
+
+@raises(ValueError, [0], "root=4")
+@raises(PeerLostError, [1, 2, 3], "rank 0 has failed")
+def all_are_refused_but_one_does_not_catch_it(comm):
+    with contextlib.suppress(ValueError if comm.rank else ()):
+        comm.broadcast(1, root=4)  # <- 0
+    comm.barrier()  # <- 1 2 3
+
+
+@raises(OSError, [2], "disk full")
+@raises(PeerLostError, [0, 1, 3], "rank 2 has failed")
+def failure_with_a_large_call_under_way(comm):
+    work = comm.iall_reduce(np.ones(300_000))
+    if comm.rank == 2:
+        raise OSError("disk full")  # <- 2
+    with contextlib.suppress(PeerLostError):  # it may have needed nothing more of rank 2
+        assert (work.wait() == 4).all()
+    comm.barrier()  # <- 0 1 3
 
 
 @raises(OSError, [0], "disk full")
@@ -105,6 +135,13 @@ def regrouping_after_a_deadlock_in_group(comm):
 
 
 @passes
+def regrouping_after_a_refusal(comm):
+    with pytest.raises(ValueError if comm.rank == 3 else MismatchError, match="root=4"):
+        comm.broadcast(1, root=comm.rank // 3 * 4)
+    assert comm.group(ALL).all_reduce(comm.rank) == 6
+
+
+@passes
 def two_deadlocks_in_a_row(comm):
     for tag in (1, 2):
         with comm.group(ALL) as group, pytest.raises(DeadlockError, match=f"tag={tag}"):
@@ -161,7 +198,10 @@ def a_mismatch_of_two_ranks_fails_the_rest(comm):
 
 
 @passes
-def a_mismatched_message_reaches_those_who_wait_for_its_ranks(comm):
+def a_mismatched_message_reaches_those_who_need_its_ranks_now_or_later(comm):
+    twin = comm.group(ALL)
+    if comm.rank == 3:
+        twin.recv(0, like=0)
     calls = [
         lambda: comm.send(np.ones(2), 1),
         lambda: comm.recv(0, like=np.ones(3)),
@@ -170,7 +210,9 @@ def a_mismatched_message_reaches_those_who_wait_for_its_ranks(comm):
     ]
     with pytest.raises(MismatchError, match="send from rank 0 and its receive on rank 1"):
         calls[comm.rank]()
-    assert comm.group(ALL).all_reduce(comm.rank) == 6
+    if comm.rank == 0:
+        twin.send(0, 3)
+    assert twin.all_reduce(comm.rank) == 6
 
 
 def _assert_broken(comm, error):

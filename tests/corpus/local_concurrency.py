@@ -107,6 +107,14 @@ def receive_into_the_buffer_being_sent(comm):
 
 
 @passes
+def all_reduce_in_place(comm):
+    for length in (3, 1000, 150_001):
+        x = np.arange(length) * 10**comm.rank
+        comm.all_reduce(x, out=x)
+        assert (x == np.arange(length) * 1111).all()
+
+
+@passes
 def sendrecv_in_place(comm):
     x = np.full(100_000, comm.rank)
     comm.sendrecv(x, (comm.rank + 1) % 4, (comm.rank - 1) % 4, out=x)

@@ -106,6 +106,31 @@ def one_wait_advances_another_work(comm):
         comm.send(0, 0)
 
 
+@raises(MismatchError, ALL, "differs in shape")
+def polling_a_call_that_does_not_fit(comm):
+    work = comm.iall_reduce(np.ones(comm.rank))  # <- 0 1 2 3
+    while not work.done():
+        pass
+    work.wait()
+
+
+@raises(LeakError, [0], "never waited on")
+def done_is_not_wait(comm):
+    work = comm.ibarrier()  # <- 0
+    while not work.done():
+        pass
+    if comm.rank:
+        work.wait()
+
+
+@raises(DeadlockError, [1], "rank 1 waits for rank 2, which returned")
+def isendrecv_of_which_only_the_send_is_met(comm):
+    if comm.rank == 1:
+        comm.isendrecv(1, 2, 2).wait()  # <- 1
+    elif comm.rank == 2:
+        comm.recv(1, like=0)  # <- 2
+
+
 @passes
 def polling_until_done(comm):
     work = comm.iall_reduce(comm.rank)
