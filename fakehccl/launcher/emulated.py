@@ -2,6 +2,7 @@
 
 import bdb
 import faulthandler
+import gc
 import os
 import signal
 import sys
@@ -14,7 +15,7 @@ from functools import partial
 from pathlib import Path
 
 from collectives import Communicator
-from collectives.sites import NOWHERE, format_site, site_of_raise, source_text
+from collectives.sites import site_of_raise
 from collectives.timeline.journal import Journal
 from fakehccl.compute_threads import one_compute_thread, one_thread_variables
 from fakehccl.emulation import Emulation
@@ -26,11 +27,12 @@ from fakehccl.launcher.outcome import (
     SECONDS_AFTER_FAILURE,
     Failure,
     Stop,
+    describe_script,
     exit_status,
     format_traceback,
     report,
 )
-from fakehccl.launcher.processes import kill_descendants, stopping_signals
+from fakehccl.launcher.processes import adopt_orphans, kill_descendants, stopping_signals
 from fakehccl.launcher.rank_modules import UserModules
 from fakehccl.launcher.rank_state import Attributes, Environ, WorkingDirectory
 from fakehccl.launcher.stand_ins import StandIns
@@ -52,6 +54,7 @@ def run_emulated(options: Options) -> int:
     log = None if options.trace_file is None else TraceLog(options.trace_file, options.size)
     if options.timeout is not None or log is not None:
         on_thread = fork_under_watch(options, log).assign
+    adopt_orphans()
     faulthandler.enable(all_threads=False)
     launch = EmulatedLaunch(options, on_thread, log)
     try:
@@ -116,7 +119,9 @@ class EmulatedLaunch(Launch):
             self.options.script.run("__mp_main__")
             body(rank)
 
-        if status := self._emulate(self._make_emulation(size), program):
+        status = self._emulate(self._make_emulation(size), program)
+        gc.collect()  # closes what the ranks left open, as the end of a process would
+        if status:
             raise SystemExit(status)
 
     def abandon(self, interrupt: Stop | KeyboardInterrupt) -> int:
@@ -126,7 +131,7 @@ class EmulatedLaunch(Launch):
         kill_descendants()
         with suppress(BrokenPipeError):
             if stop.status != 128 + signal.SIGPIPE:
-                self._console.say("\n".join([str(stop), *_whereabouts(interrupt)]))
+                self._console.say(stop.describe(_whereabouts(interrupt)))
         if threading.active_count() > 1:  # Python would wait for them, or crash on their locks
             os._exit(stop.status or 1)
         return stop.status or 1
@@ -168,6 +173,9 @@ class EmulatedLaunch(Launch):
             self._grace.cancel()
             self._grace.join()
             self._grace = None
+        # As Python does at exit. Without a pass while the ranks' modules are alive, the collector
+        # would later close a file that they left open from the inside out, and lose its buffer.
+        gc.collect()
         self._console.finish_lines()
         first = emulation.first_failed()
         if first is None:
@@ -205,11 +213,7 @@ class EmulatedLaunch(Launch):
         raise Stop.by_signal(signum)
 
 
-def _whereabouts(interrupt: BaseException) -> list[str]:
+def _whereabouts(interrupt: BaseException) -> str:
     """The emulation's note on its ranks; or, if none were running, the script's own line."""
-    if notes := getattr(interrupt, "__notes__", None):
-        return [notes[0]]
-    site = site_of_raise(interrupt.__traceback__)
-    return (
-        [] if site == NOWHERE else [f"The script was at {format_site(site)}  {source_text(site)}"]
-    )
+    notes: list[str] = getattr(interrupt, "__notes__", [])
+    return notes[0] if notes else describe_script(site_of_raise(interrupt.__traceback__))

@@ -61,7 +61,6 @@ class MpiJob:
         self._refusal: str | None = None
         self._stop: Stop | None = None
         self._deadline = time.monotonic() + (options.timeout or math.inf)
-        self._is_unwinding = False
         self._is_over = False
 
     def run(self) -> int:
@@ -154,7 +153,7 @@ class MpiJob:
                     self._ask_to_stop(Stop.after_crash())
 
     def _fail(self, failure: Failure) -> None:
-        if not self._is_unwinding:
+        if self._stop is None:  # a later one is our own doing
             self._failures.setdefault(failure.rank, failure)
             self._deadline = min(self._deadline, time.monotonic() + SECONDS_AFTER_FAILURE)
 
@@ -174,7 +173,6 @@ class MpiJob:
         self._mpiexec.send_signal(NEXT_STEP)
         self._listen(lambda: {*self._whereabouts, *self._ended} == everybody, _SECONDS_TO_ANSWER)
         standings = {rank: self._standing(rank) for rank in everybody}
-        self._is_unwinding = True
         self._mpiexec.send_signal(NEXT_STEP)
         self._listen(lambda: self._ended == everybody, SECONDS_TO_UNWIND + _SECONDS_TO_ANSWER)
         return standings
@@ -204,10 +202,13 @@ class MpiJob:
             failures = sorted(self._failures.values(), key=lambda failure: failure.is_consequence)
             status = report(self._console, failures, self._size, self._options.seed)
         if self._stop is not None:
-            self._console.say(f"{self._stop}\nThe ranks were here:\n{format_standings(standings)}")
+            table = f"The ranks were here:\n{format_standings(standings)}" if standings else ""
+            self._console.say(self._stop.describe(table))
             return self._stop.status or status
         if not status and (self._mpiexec.returncode or len(self._returned) < self._size):
             returncode = self._mpiexec.returncode
-            self._console.say(f"mpiexec ended with status {returncode} before the ranks had")
+            self._console.say(
+                f"mpiexec ended with status {returncode} before every rank had finished"
+            )
             return (128 - returncode if returncode < 0 else returncode) or 1
         return status

@@ -60,6 +60,7 @@ def main() -> None:
         launch.run()
     except KeyboardInterrupt:
         os._exit(128 + signal.SIGINT)  # MPI would wait for the others to finalize
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # nothing is left to unwind
 
 
 class MpiLaunch(Launch):
@@ -136,14 +137,14 @@ class MpiLaunch(Launch):
         if isinstance(error, KeyboardInterrupt) or self._has_failed:
             return
         self._has_failed = True
+        if isinstance(error, bdb.BdbQuit):
+            self.tell(Stream.REQUESTS, "quit")
+            raise KeyboardInterrupt
         for job in tuple(live_jobs):
             job.end(error)
         with suppress(AttributeError, ValueError):
             sys.stdout.flush()
-        if isinstance(error, bdb.BdbQuit):
-            self.tell(Stream.REQUESTS, "quit")
-        else:
-            self.tell(Stream.RESULT, "failed", *Failure.of(self._rank, error))
+        self.tell(Stream.RESULT, "failed", *Failure.of(self._rank, error))
 
     def _read_input(self, size: int) -> bytes:
         """The launcher keeps its input, so that a debugger on any rank can ask for a line."""

@@ -9,7 +9,7 @@ from types import TracebackType
 from typing import NamedTuple
 
 from collectives.errors import CollectiveError, PeerLostError
-from collectives.sites import NOWHERE, Site, site_of_raise
+from collectives.sites import NOWHERE, Site, format_site, site_of_raise, source_text
 from collectives.wording import format_error, format_ranks, format_table, group_rows
 from fakehccl.launcher.console import STDERR, Console
 from fakehccl.runtime.world import Interrupt
@@ -23,10 +23,13 @@ SECONDS_AFTER_FAILURE = 5.0
 class Stop(Interrupt):
     """Ends the whole job for a reason that is no rank's exception."""
 
-    def __init__(self, reason: str, status: int | None) -> None:
+    def __init__(self, reason: str, status: int | None, *, shows_ranks: bool = True) -> None:
         """With no `status`, the job's is that of the rank which failed."""
         super().__init__(reason)
-        self.status = status
+        self.status, self.shows_ranks = status, shows_ranks
+
+    def describe(self, whereabouts: str) -> str:
+        return f"{self}\n{whereabouts}" if whereabouts and self.shows_ranks else str(self)
 
     @classmethod
     def at_timeout(cls, seconds: float) -> Stop:
@@ -46,7 +49,7 @@ class Stop(Interrupt):
 
     @classmethod
     def by_debugger(cls, rank: int) -> Stop:
-        return cls(f"the debugger was quit on rank {rank}", 1)
+        return cls(f"the debugger was quit on rank {rank}", 1, shows_ranks=False)
 
 
 class Failure(NamedTuple):
@@ -84,6 +87,11 @@ class Failure(NamedTuple):
             name = signal.strsignal(-returncode)
             return cls(rank, 128 - returncode, f"was killed by signal {-returncode} ({name})")
         return cls(rank, returncode or 1, f"ended abruptly with status {returncode}")
+
+
+def describe_script(site: Site) -> str:
+    """Where a script was that ran outside any rank."""
+    return "" if site == NOWHERE else f"The script was at {format_site(site)}  {source_text(site)}"
 
 
 def exit_status(exit: SystemExit) -> int:

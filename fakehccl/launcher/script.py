@@ -12,6 +12,8 @@ from typing import Any, Self
 
 __tracebackhide__ = True
 
+_MODULE_HINT = "-m takes a name such as package.train, with no .py"
+
 
 @dataclass(frozen=True)
 class Script:
@@ -40,10 +42,9 @@ class Script:
             PathFinder.find_spec(top, [root, *sys.path]) or importlib.util.find_spec(top)
         )
         if not spec:
-            raise ValueError(
-                f"no module named {name!r} is in this folder or installed; "
-                "-m takes a name such as package.train, with no .py"
-            )
+            raise ValueError(f"no module named {name!r} is here or installed; {_MODULE_HINT}")
+        if top != name and spec.submodule_search_locations is None:
+            raise ValueError(f"{top!r} is not a package, so there is no {name!r}; {_MODULE_HINT}")
         location = next(iter(spec.submodule_search_locations or ()), spec.origin or "")
         return cls(name, tuple(args), True, location, root)
 

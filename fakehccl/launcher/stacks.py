@@ -13,6 +13,8 @@ import collectives
 from collectives.diagnosis import Elsewhere
 from fakehccl.launcher.user_code import UserCode
 
+MOST_STACKS = 100  # faulthandler's own limit
+
 _DUMP = signal.SIGURG  # programs have no use for it, and it is ignored by default
 _SECONDS_TO_ANSWER = 1.0
 _SECONDS_BETWEEN_LOOKS = 0.05
@@ -51,7 +53,7 @@ class Stacks:
         os.write(self._descriptor, b"Rank %d has %d\n" % (rank, thread))
 
     def take(self, pid: int) -> list[Stack]:
-        """Each thread's stack, the main thread's first. None at all if Python has shut down."""
+        """Each thread's stack, the main thread's first. There are none if Python has shut down."""
         before = size = os.fstat(self._descriptor).st_size
         os.kill(pid, _DUMP)
         deadline = time.monotonic() + _SECONDS_TO_ANSWER

@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -39,10 +40,10 @@ class StandIns:
             sys.stdin = text_input(sys.stdin, lambda size: console.read(self._owner(), size))
         self._start_thread = threading.Thread.start
         threading.Thread.start = functools.partialmethod(_start, self)  # type: ignore[assignment,method-assign]
-        self._sleep, time.sleep = time.sleep, self.sleep  # type: ignore[assignment]
-        self._exit, os._exit = os._exit, self.exit  # type: ignore[assignment]
-        self._signal, signal.signal = signal.signal, self.signal  # type: ignore[assignment]
-        self._get_logger, logging.getLogger = logging.getLogger, self.get_logger
+        self._sleep = _replace(time, "sleep", self.sleep)
+        self._exit = _replace(os, "_exit", self.exit)
+        self._signal = _replace(signal, "signal", self.signal)
+        self._get_logger = _replace(logging, "getLogger", self.get_logger)
 
     def enter_rank(self, rank: int) -> None:
         """Called on the rank's thread, before its script."""
@@ -87,7 +88,7 @@ class StandIns:
         return previous
 
     def get_logger(self, name: str | None = None) -> logging.Logger:
-        logger = self._get_logger(name)
+        logger: logging.Logger = self._get_logger(name)
         if self._user_code.is_calling():
             self.loggers.follow(logger)
         return logger
@@ -112,3 +113,20 @@ class StandIns:
 
 def _start(thread: threading.Thread, stand_ins: StandIns) -> None:
     stand_ins.start_thread(thread)
+
+
+class _StandIn(functools.partial[Any]):
+    __name__: str
+
+    def __reduce__(self) -> str:
+        """Pickled by name, like the original: `pool.map(time.sleep, ...)` must still work."""
+        return self.__name__
+
+
+def _replace(module: ModuleType, name: str, function: Callable[..., Any]) -> Any:
+    """Give back the original."""
+    original = getattr(module, name)
+    stand_in = functools.update_wrapper(_StandIn(function), original)
+    stand_in.__module__ = module.__name__
+    setattr(module, name, stand_in)
+    return original

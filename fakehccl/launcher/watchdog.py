@@ -2,23 +2,23 @@
 
 import os
 import signal
+from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn
 
 import psutil
 
 from collectives.diagnosis import Elsewhere, format_standings
-from collectives.sites import format_site, source_text
 from fakehccl.launcher.console import Console
 from fakehccl.launcher.options import Options
-from fakehccl.launcher.outcome import TIMED_OUT, Stop
+from fakehccl.launcher.outcome import TIMED_OUT, Stop, describe_script
 from fakehccl.launcher.processes import (
     adopt_orphans,
     end_with_parent,
     kill_descendants,
     stopping_signals,
 )
-from fakehccl.launcher.stacks import Stack, Stacks, whereabouts
+from fakehccl.launcher.stacks import MOST_STACKS, Stack, Stacks, whereabouts
 from fakehccl.launcher.tracing import TraceLog
 from fakehccl.launcher.user_code import UserCode
 
@@ -44,21 +44,39 @@ def _watch(job: psutil.Process, stacks: Stacks, options: Options, log: TraceLog 
         with suppress(psutil.NoSuchProcess):
             job.send_signal(signum)
 
-    for signum in stopping_signals():
-        signal.signal(signum, forward)
-    status = _wait(job, timeout := options.timeout)
+    def interrupt(signum: int, frame: object) -> None:
+        _on_stopping_signals(forward)
+        forward(signum, frame)
+        raise Stop.by_signal(signum)
+
+    try:
+        _on_stopping_signals(interrupt)
+        status: int | None = _wait(job, options.timeout)
+        _on_stopping_signals(forward)
+    except Stop as stop:
+        status = _wait(job, _SECONDS_TO_STOP)
+        if status is None:
+            status = _end_by_force(stop, stacks.take(job.pid), options)
     if status is None:
-        assert timeout is not None
-        found = stacks.take(job.pid)
-        job.send_signal(TIME_IS_UP)
-        has_reported = _wait(job, _SECONDS_TO_STOP) == TIMED_OUT
-        kill_descendants()
-        if not has_reported:
-            Console().say(f"{Stop.at_timeout(timeout)}{_describe(found, UserCode(options.script))}")
-        status = TIMED_OUT
+        found = stacks.take(job.pid)  # first, as the signal simply ends a job that is exiting
+        forward(TIME_IS_UP, None)
+        if (status := _wait(job, _SECONDS_TO_STOP)) != TIMED_OUT:
+            status = _end_by_force(Stop.at_timeout(options.timeout or 0), found, options)
     if log is not None:
         status = log.save(Console(), status)
     os._exit(status)  # the exit handlers that were registered before the fork are the child's
+
+
+def _on_stopping_signals(handler: Callable[[int, object], None]) -> None:
+    for signum in stopping_signals():
+        signal.signal(signum, handler)
+
+
+def _end_by_force(stop: Stop, stacks: list[Stack], options: Options) -> int:
+    """For a job that has not been able to report on itself."""
+    kill_descendants()
+    Console().say(f"{stop}{_describe(stacks, UserCode(options.script))}")
+    return stop.status or 1
 
 
 def _wait(job: psutil.Process, seconds: float | None) -> int | None:
@@ -71,14 +89,16 @@ def _wait(job: psutil.Process, seconds: float | None) -> int | None:
 
 def _describe(stacks: list[Stack], user_code: UserCode) -> str:
     standings: dict[int, Elsewhere] = {}
-    for rank in {stack.rank for stack in stacks} - {None}:
+    for rank in {stack.rank for stack in stacks if stack.rank is not None}:
         own = [stack for stack in stacks if stack.rank == rank]
-        if rank is not None:
-            standings[rank] = whereabouts(own, user_code) or Elsewhere("has a thread still running")
-    is_exiting = not stacks or all(frame.function != "run_emulated" for frame in stacks[0].frames)
-    text = ", while Python was exiting" if is_exiting else ""
+        standings[rank] = whereabouts(own, user_code) or Elsewhere("has a thread still running")
+    text = ""
+    if len(stacks) >= MOST_STACKS:
+        text = f"; Python shows only its newest {MOST_STACKS} threads"
+    elif not stacks or all(frame.function != "run_emulated" for frame in stacks[0].frames):
+        text = ", while Python was exiting"
     if standings:
         text += f"\nThe ranks were here:\n{format_standings(standings)}"
     if script := whereabouts([stack for stack in stacks if stack.rank is None], user_code):
-        text += f"\nThe script was at {format_site(script.site)}  {source_text(script.site)}"
+        text += f"\n{describe_script(script.site)}"
     return text

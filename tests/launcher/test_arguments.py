@@ -1,0 +1,102 @@
+"""A bad command line gets one line that names the cause, before anything has run."""
+
+import os
+import sysconfig
+
+import pytest
+
+from fakehccl import RankTable
+from fakehccl.cli.main import COMMANDS, main
+from tests.launcher.support import launch, run
+
+
+def status_of(words):
+    try:
+        return main(words)
+    except SystemExit as exit:
+        return exit.code
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    (tmp_path / "job.py").write_text("raise AssertionError('it ran')")
+    (tmp_path / "broken.json").write_text("{")
+    RankTable.make(2, 2).save(tmp_path / "table.json")
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("-n 2", "nothing to run"),
+        ("-n 2 -m", "nothing to run"),
+        ("-n 2 absent.py", "'absent.py' does not exist"),
+        ("-n 2 .", "'.' is not a file"),
+        ("-n 2 -m absent.train", "no module named 'absent.train'"),
+        ("-n 2 -m job.py", "with no .py"),
+        ("-n 2 -m .job", "no module named '.job'"),
+        ("-n 0 job.py", "1 or more, not '0'"),
+        ("-n two job.py", "1 or more, not 'two'"),
+        ("-n 5000 job.py", "the limit is 4,096"),
+        ("-n 9999999 --backend mpi job.py", "65,536"),
+        ("-n 2 --timeout 0 job.py", "seconds above 0"),
+        ("-n 2 --timeout nan job.py", "seconds above 0"),
+        ("-n 2 --timeout 5m job.py", "such as 60, not '5m'"),
+        ("-n 2 --backend nccl job.py", "invalid choice: 'nccl'"),
+        ("-n 2 --chip H100 job.py", "H100"),
+        ("-n 2 --rank-table table.json job.py", "the rank table has 4 ranks"),
+        ("--rank-table broken.json job.py", "broken.json"),
+        ("--rank-table absent.json job.py", "absent.json"),
+        ("--backend mpi job.py", "give -n"),
+        ("-n 2 --hostfile job.py job.py", "--hostfile is for MPI; add --backend mpi"),
+        ("-n 2 --mpiexec-args=-v job.py", "--mpiexec-args is for MPI"),
+        ("-n 2 --backend mpi --hostfile absent job.py", "--hostfile absent is not a file"),
+        ("-n 2 --backend mpi --mpiexec absent job.py", "--mpiexec absent is not a program"),
+        ("-n 2 --backend mpi --mpiexec-args=' job.py", "No closing quotation"),
+    ],
+)
+def test_bad_command_line(folder, capsys, line, message):
+    assert status_of(["run", *line.split()]) == 2
+    last_line = capsys.readouterr().err.splitlines()[-1]
+    assert last_line.startswith("fakehccl run: error: ")
+    assert message in last_line
+
+
+def test_help_lists_and_explains_each_command(capsys):
+    assert status_of(["--help"]) == 0
+    overview = capsys.readouterr().out
+    for command in COMMANDS:
+        assert f"\n    {command} " in overview
+        assert status_of([command, "--help"]) == 0
+        assert capsys.readouterr().out.startswith(f"usage: fakehccl {command} ")
+
+
+def test_with_no_mpiexec_the_error_says_how_to_get_one(folder, capsys, monkeypatch):
+    monkeypatch.setenv("PATH", str(folder))
+    monkeypatch.setattr(sysconfig, "get_path", lambda name: str(folder))
+    assert status_of(["run", "-n", "2", "--backend", "mpi", "job.py"]) == 2
+    assert "pip install mpich" in capsys.readouterr().err
+
+
+@pytest.mark.launches_mpi
+def test_with_no_mpi_library_the_error_says_how_to_get_one(tmp_path):
+    env = {**os.environ, "MPI4PY_LIBMPI": str(tmp_path / "absent.so")}
+    done = launch(tmp_path, "", n=2, backend="mpi", env=env)
+    assert done.returncode == 2
+    assert done.stderr.startswith("fakehccl run: error: no MPI library could be loaded")
+    assert "pip install mpich" in done.stderr
+
+
+@pytest.mark.launches_mpi
+def test_a_flag_that_mpiexec_refuses_shows_its_complaint(tmp_path):
+    done = launch(tmp_path, "", "--mpiexec-args=--no-such-flag", backend="mpi")
+    assert done.returncode != 0
+    assert "no-such-flag" in done.stderr
+    assert "fakehccl: mpiexec ended with status" in done.stderr
+
+
+def test_a_missing_submodule_is_named(tmp_path):
+    done = run(tmp_path, "-n", 2, "-m", "json.absent")
+    assert done.returncode == 1
+    assert done.stderr.count("No module named 'json.absent'") == 1
