@@ -153,7 +153,7 @@ def _take(parent: Any, key: str, kind: type, where: str) -> Any:
     value = parent[key]
     if kind is int and type(value) is float and value.is_integer():  # as jq may write it back
         value = int(value)
-    if type(value) is not kind or (kind is int and not 0 <= value <= _LARGEST_NUMBER):
+    if (type(value) is int and not 0 <= value <= _LARGEST_NUMBER) or type(value) is not kind:
         raise ValueError(
             f'"{key}" in {where} is {reprlib.repr(value)}, but must be {_TYPE_NAMES[kind]}'
         )

@@ -19,7 +19,8 @@ def pattern_of(rank: int, dtype: np.dtype[Any]) -> Array:
     """Odd integers, or floats near 1 and -1, so that long products do not end as zeros."""
     random = np.random.default_rng(rank)
     if dtype.kind in "iu":
-        return np.frombuffer(random.bytes(_PERIOD * dtype.itemsize), dtype) | dtype.type(1)
+        integers = np.frombuffer(random.bytes(_PERIOD * dtype.itemsize), dtype)
+        return np.asarray(integers | 1, dtype)
     floats = random.choice([-1, 1], _PERIOD) * (1 + random.uniform(-0.05, 0.05, _PERIOD))
     return np.asarray(floats, dtype)
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from collectives import Communicator, Trace
 from collectives.arguments import as_integer
 from collectives.sharding.array import check_communicator
-from collectives.traffic import incoming_bytes
+from collectives.traffic import received_bytes
 from collectives.wording import Row, format_table
 
 __tracebackhide__ = True
@@ -30,19 +30,19 @@ def assert_moves_at_most(comm: Communicator, nbytes: int) -> Iterator[None]:
         yield
     finally:
         comm._dispatcher.watchers.remove(trace)
-    if (received := trace.received_bytes(rank)) > most:
+    costs = _costs(trace, rank)
+    if costs.total() > most:
+        rows = {(f"{n:,} bytes by {call}", site): [rank] for (call, site), n in costs.most_common()}
         raise AssertionError(
-            f"rank {rank} received {received:,} bytes, but may receive at most {most:,}\n"
-            f"{_costliest_calls(trace, rank)}"
+            f"rank {rank} received {costs.total():,} bytes, but may receive at most {most:,}\n"
+            f"{format_table(rows)}"
         )
 
 
-def _costliest_calls(trace: Trace, rank: int) -> str:
-    """A line for each distinct call, with the bytes that all its repeats brought."""
+def _costs(trace: Trace, rank: int) -> Counter[Row]:
+    """The bytes of all repeats of each call. An i-form counts even if it is waited on later."""
     costs: Counter[Row] = Counter()
     for event in trace._events_of(rank):
         for step in () if event.failed else event.steps:
-            brought = sum(incoming_bytes(step, event.rank).values())
-            costs[str(event.call), event.call.site] += brought
-    ranked = (+costs).most_common()
-    return format_table({(f"{n:,} bytes by {call}", site): [rank] for (call, site), n in ranked})
+            costs[str(event.call), event.call.site] += received_bytes(step, event.rank)
+    return +costs

@@ -10,6 +10,7 @@ import collectives
 import fakehccl
 from collectives.timeline.members import format_members, parse_members
 from collectives.timeline.reading import read_trace
+from fakehccl.testing import assert_moves_at_most
 from tests.timeline.files import arrows_in, calls_in, events_in, names_in, overlaps_in, track
 
 X = np.zeros(2, np.float32)
@@ -162,3 +163,13 @@ def test_members_are_written_as_runs(ranks, text):
 @given(st.lists(st.integers(0, 12), min_size=1, unique=True).map(tuple))
 def test_members_keep_their_order(ranks):
     assert parse_members(format_members(ranks)) == ranks
+
+
+def test_a_budget_counts_an_i_form_that_is_waited_on_later():
+    def program(comm):
+        with assert_moves_at_most(comm, 7):
+            work = comm.iall_gather(X)
+        work.wait()
+
+    with pytest.raises(AssertionError, match="received 8 bytes, but may receive at most 7"):
+        fakehccl.run(program, 2)
