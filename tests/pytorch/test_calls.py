@@ -84,11 +84,12 @@ def test_float8_moves(comm):
 
 
 @pytest.mark.ranks(3)
-def test_calls_on_one_tensor_run_in_order_as_on_a_stream(comm):
-    x = values(comm.rank, 4)
+@pytest.mark.parametrize("dims", [(0, 1), (1, 0)])
+def test_calls_on_one_tensor_run_in_order_as_on_a_stream(comm, dims):
+    x = values(comm.rank, 2, 3).permute(dims)
     dist.all_reduce(x, async_op=True)
     dist.all_reduce(x, async_op=True).wait()
-    assert torch.equal(x, 3 * total(comm, 4))
+    assert torch.equal(x, 3 * total(comm, 2, 3).permute(dims))
 
 
 @pytest.mark.ranks(2)

@@ -138,5 +138,5 @@ def temporary_state() -> Iterator[None]:
         if torch.get_num_threads() != threads:
             torch.set_num_threads(threads)
         if torch.get_default_device() != device:
-            torch.set_default_device(None if device.type == "cpu" else device)  # type: ignore[no-untyped-call]
+            torch.set_default_device(None if device.type == "cpu" else device)
         state.install(state.origin)
