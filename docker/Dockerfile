@@ -23,7 +23,7 @@ ENV OMPI_MCA_btl_vader_single_copy_mechanism=none
 # The dependencies come first, so that a change to the source does not install them again.
 COPY --chown=mpi:mpi pyproject.toml LICENSE ./
 RUN python3 -m venv /home/mpi/venv \
-    && touch README.md \
+    && mkdir collectives fakehccl && touch README.md collectives/__init__.py fakehccl/__init__.py \
     && pip install --no-cache-dir --editable ".[plot,test]"
 COPY --chown=mpi:mpi . .
 

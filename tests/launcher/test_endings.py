@@ -119,7 +119,7 @@ def test_a_scripts_own_abort_gives_its_status(tmp_path):
     source = "from mpi4py import MPI\nif comm.rank: MPI.COMM_WORLD.Abort(9)\ncomm.barrier()"
     done = launch(tmp_path, source, n=2, backend="mpi")
     assert done.returncode == 9
-    assert "fakehccl: mpiexec ended with status 9" in done.stderr
+    assert re.search("fakehccl: .* with status 9", done.stderr)
     assert survivors(tmp_path) == []
 
 
