@@ -15,7 +15,7 @@ from fakehccl.pytest_plugin import options
 from fakehccl.pytest_plugin.body import Body
 from fakehccl.pytest_plugin.emulated import EmulatedRunner
 from fakehccl.pytest_plugin.fixtures import PerRank
-from fakehccl.pytest_plugin.marker import Job, job_of, seed_of
+from fakehccl.pytest_plugin.marker import Job, is_marked, job_of, seed_of
 from fakehccl.pytest_plugin.properties import Property
 from fakehccl.pytest_plugin.tracebacks import add_section
 
@@ -34,9 +34,14 @@ MakeRunner = Callable[[pytest.Function, Job], Runner]
 RUNNER = pytest.StashKey[MakeRunner]()
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_setup(item: pytest.Item) -> Generator[None, None, None]:
-    if job_of(item) is not None:
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    """Refuse a mistaken marker: after `skipif` has had its say, before any fixture runs."""
+    job_of(item)
+
+
+@pytest.hookimpl(wrapper=True, specname="pytest_runtest_setup")
+def pytest_runtest_setup_fixtures(item: pytest.Item) -> Generator[None, None, None]:
+    if is_marked(item):
         with one_compute_thread():  # a fixture's arithmetic must give the same bits too
             return (yield)
     yield

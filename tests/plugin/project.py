@@ -58,7 +58,7 @@ class Project:
     def run(self, *args, processes=None, env=None, input="", python=()):
         junit = self.folder / "junit.xml"
         junit.unlink(missing_ok=True)
-        argv = [*python, "-m", "pytest", f"--junitxml={junit}", *args]
+        argv = [*python, "-m", "pytest", "--color=no", f"--junitxml={junit}", *args]
         env = {"COLUMNS": "200", "PYTEST_ADDOPTS": self._options, **(env or {})}
         if processes is None:
             done = run_to_end(

@@ -33,6 +33,7 @@ def run(backend, tmp_path_factory):
         ("raises_nothing", "failed", ["DID NOT RAISE", "on rank 1 of 3"]),
         ("warns_on_one_only", "failed", ["DID NOT WARN", "on rank 1 of 3"]),
         ("skip", "skipped", ["not today"]),
+        ("skipped_async", "skipped", ["later"]),
         ("skip_hides_no_failure", "failed", ["assert 2 != 2"]),
         ("xfail_marker", "xfailed", ["known"]),
         ("xfail_that_passes", "failed", ["XPASS(strict)"]),

@@ -58,25 +58,24 @@ def test_a_project_that_does_not_use_us_sees_nothing(project):
         """,
     )
     project.write(
-        "test_it.py",
+        "their_test.py",
         """
+        import sys
+        import pytest
+
         @pytest.fixture
         def comm():
             return "their own"
 
-        def test_their_fixture(comm):
+        def test_theirs(comm):
             assert comm == "their own"
+            loaded = {name.partition(".")[0] for name in sys.modules}
+            assert "fakehccl" in loaded
+            assert not loaded & {"collectives", "greenlet", "mpi4py", "numpy", "rich"}
         """,
     )
-    (project.folder / "test_imports.py").write_text(
-        "import sys\n"
-        "def test_imports():\n"
-        "    loaded = {name.partition('.')[0] for name in sys.modules}\n"
-        "    assert 'fakehccl' in loaded\n"
-        "    assert not loaded & {'numpy', 'mpi4py', 'greenlet', 'rich', 'collectives'}\n"
-    )
     run = project.run("-W", "error", "--schedules=3")
-    assert run.outcomes == {"test_imports": "passed", "test_their_fixture": "passed"}, run.output
+    assert run.outcomes == {"test_theirs": "passed"}, run.output
 
 
 def test_the_chip_in_the_configuration_reaches_ranks_and_the_lone_rank(project):

@@ -108,6 +108,34 @@ def test_exit_on_one_process_stops_them_all(project):
     assert "test_never" not in run.cases
 
 
+def test_an_interrupt_stops_idle_processes_too(project):
+    project.write(
+        "test_it.py",
+        """
+        import signal
+        import time
+        from mpi4py import MPI
+
+        @pytest.fixture
+        def pids():
+            return MPI.COMM_WORLD.allgather(os.getpid())
+
+        @pytest.mark.ranks(1)
+        def test_interrupted(pids):
+            time.sleep(1)  # for the idle process to start waiting
+            for pid in reversed(pids):
+                os.kill(pid, signal.SIGINT)
+            time.sleep(100)
+
+        def test_never(): pass
+        """,
+    )
+    run = project.run("--with-mpi", processes=2)
+    assert run.status == pytest.ExitCode.INTERRUPTED, run.output
+    assert "KeyboardInterrupt" in run.output
+    assert "test_never" not in run.cases
+
+
 def test_a_peer_left_in_a_call_of_mpi4pys_does_not_hang_the_job(project):
     project.write(
         "test_it.py",

@@ -41,9 +41,10 @@ class Lockstep:
     def pytest_runtest_setup(self, item: pytest.Item) -> Hook:
         try:
             self._ranks = None
-            if (job := job_of(item)) is not None:
-                self._ranks = job.size
-                self._skip_if_too_few(item, job.size)
+            with suppress(pytest.fail.Exception):  # a mistaken marker is reported further in
+                if (job := job_of(item)) is not None:
+                    self._ranks = job.size
+                    self._skip_if_too_few(item, job.size)
             return (yield)
         finally:
             self._phase_has_ended = True

@@ -40,6 +40,7 @@ class Processes:
         self.size: int = self._world.Get_size()
         self.alarm = Alarm(self.rank, grace, self._world.Abort)
         self._are_in_step = True
+        self._interrupt: KeyboardInterrupt | None = None
         self._leading: dict[int, Any] = {self.size: self._world}
         self._early_end = ("the MPI processes are out of step", int(pytest.ExitCode.INTERRUPTED))
 
@@ -68,6 +69,9 @@ class Processes:
             self.alarm.stop()
             if all(theirs == topic for theirs, _ in messages):
                 self._are_in_step = True
+                interrupt, self._interrupt = self._interrupt, None
+                if interrupt is not None and not isinstance(value, Leaving):
+                    raise interrupt
                 return [theirs for _, theirs in messages]
             self._early_end = _explain(messages)
         pytest.exit(*self._early_end)
@@ -95,6 +99,10 @@ class Processes:
                 return
             except pytest.fail.Exception:
                 continue  # pytest-timeout's signal, which also comes where the test still runs
+            except KeyboardInterrupt as interrupt:
+                # The others need this exchange to end, if only to learn that the session is over.
+                self._interrupt = interrupt
+                self.alarm.start("KeyboardInterrupt")
 
 
 def _explain(messages: list[tuple[str, Any]]) -> tuple[str, int]:

@@ -186,6 +186,11 @@ async def test_async(comm):
     pass
 
 
+@pytest.mark.skip(reason="later")
+async def test_skipped_async(comm):
+    pass
+
+
 class TestOldStyle(unittest.TestCase):
     def test_unittest(self):
         pass
