@@ -25,8 +25,8 @@ def rounding_bound(xs, op):
         return np.zeros(xs[0].shape)
     eps = 2**-7 if dtype.name == "bfloat16" else float(np.finfo(dtype).eps)
     with np.errstate(all="ignore"):
-        finite = [np.where(np.isfinite(part), abs(part), 0) for x in xs for part in _parts(x)]
-        magnitudes = [part.astype(np.float64) for part in finite]
+        parts = [part.astype(np.float64) for x in xs for part in _parts(x)]
+        magnitudes = [np.where(np.isfinite(part), abs(part), 0) for part in parts]
         return np.asarray(len(xs) * eps * fold(magnitudes, "prod" if op == "prod" else "sum"))
 
 
