@@ -59,8 +59,9 @@ def test_mpi_processes_equal_numpy(size):
     programs += [(every_call, nbytes) for nbytes in (LARGE if size <= 3 else [LARGE[size % 4]])]
     jobs = {
         f"{kind.__name__}({argument}, {size}) with {options}": (run_part, (kind, argument, options))
-        for kind, argument in programs
-        for options in MODES
+        for i, (kind, argument) in enumerate(programs)
+        # Many processes on few cores are slow, so past 4 the programs take the modes in turn.
+        for options in (MODES if size <= 4 else [MODES[(i + size) % len(MODES)]])
     }
     outcomes = outcomes_on_mpi(jobs, size)
     wrong = [f"{name}: {ranks}" for name, ranks in outcomes.items() if ranks != [[]] * size]
