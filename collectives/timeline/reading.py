@@ -2,7 +2,9 @@
 
 import json
 import os
+import re
 import reprlib
+from collections import Counter
 from typing import Any, NamedTuple
 
 from collectives.timeline.members import MOST_RANKS, parse_members
@@ -10,6 +12,7 @@ from collectives.timeline.records import CALL_CATEGORY, FORMAT, VERSION, Record
 
 MOST_BYTES = 2**31
 _LARGEST_NUMBER = 2**63 - 1
+_ENDING = re.compile(r"\][\s,]*\}$")
 _HOW_TO_GET_ONE = "`fakehccl run --trace F` and `Trace.save` write one"
 
 _FIELDS: dict[str, type] = {
@@ -71,7 +74,8 @@ def _explain(error: json.JSONDecodeError) -> str:
     opens_as_ours = FORMAT in text[:200] or f'{{"otherData":{{"format":"{FORMAT}'.startswith(text)
     if not opens_as_ours:
         return f"is not a trace: it is not JSON ({where}); {_HOW_TO_GET_ONE}"
-    if error.msg != "Extra data" and "\n" not in error.doc[error.pos :].rstrip():
+    is_on_last_line = "\n" not in error.doc[error.pos :].rstrip()
+    if is_on_last_line and error.msg != "Extra data" and not _ENDING.search(text[-80:]):
         return (
             f"is truncated at line {error.lineno}; "
             "wait until it has been written, or copy or record it again"
@@ -93,22 +97,32 @@ def _check_version(document: Any) -> None:
 
 
 def _timeline(events: list[Any]) -> Timeline:
-    ranks: set[int] = set()
+    stated: Counter[int] = Counter()
     records: dict[tuple[int, int], Record] = {}
     groups: dict[str, frozenset[int]] = {}
     for position, event in enumerate(events):
         where = f"traceEvents[{position}]"
-        if not isinstance(event, dict) or "rank" in event:
-            ranks.add(_take(event, "rank", int, where))
-        if event.get("cat") == CALL_CATEGORY:
+        if not isinstance(event, dict) or "calls" in event:
+            stated[_take(event, "rank", int, where)] += _take(event, "calls", int, where)
+        elif event.get("cat") == CALL_CATEGORY:
             record = _record(event, where)
             _check_ranks(record, groups, where)
             if records.setdefault((record.rank, record.number), record) is not record:
                 raise ValueError(f"{where} repeats call {record.number} of rank {record.rank}")
-    size = max(ranks.union(*groups.values()), default=-1) + 1
+    _check_counts(stated, Counter(rank for rank, _ in records))
+    size = max(set(stated).union(*groups.values()), default=-1) + 1
     if size > MOST_RANKS:
         raise ValueError(f"has rank {size - 1:,}, but ranks must be below {MOST_RANKS:,}")
-    return Timeline(sorted(ranks), size, [records[key] for key in sorted(records)])
+    return Timeline(sorted(stated), size, [records[key] for key in sorted(records)])
+
+
+def _check_counts(stated: Counter[int], found: Counter[int]) -> None:
+    for rank in sorted({*stated, *found}):
+        if stated[rank] != found[rank]:
+            raise ValueError(
+                f'says that rank {rank} made {stated[rank]} "calls", but has {found[rank]}; '
+                "events have been changed or removed, so use the original"
+            )
 
 
 def _record(event: dict[str, Any], where: str) -> Record:

@@ -29,7 +29,7 @@ def events_of(rank: int, records: Sequence[Record], now: int) -> Iterator[TraceE
             flow = {"ph": "f", "bp": "e", "id": _message_id(record, "recv", posted)}
             if record.status == DONE:  # at `end` itself, the mark would lie outside the call
                 yield from _arrow_end(place, f"from rank {record.src}", end - 1, flow)
-    yield _naming(_place(rank, 0), "process_name", "fakehccl")
+    yield _naming(_place(rank, 0), "process_name", "fakehccl") | {"calls": len(records)}
     for lane in range(lanes.count):
         name = f"rank {rank} in flight" if lane else f"rank {rank}"
         yield _naming(_place(rank, lane), "thread_name", name)

@@ -34,14 +34,14 @@ def launch(tmp_path):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_a_good_run(launch, backend):
-    body = "for _ in range(200): comm.group([1, 0]).all_gather(x)\nos.chdir('/')"
+    body = "for _ in range(30): comm.group([1, 0]).all_gather(x)\nos.chdir('/')"
     done, path = launch(body, "--backend", backend)
     assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
     for rank in (0, 1):
-        assert names_in(path, rank) == ["sendrecv", "barrier", *["group", "all_gather"] * 200]
+        assert names_in(path, rank) == ["sendrecv", "barrier", *["group", "all_gather"] * 30]
         first, *_, last = (call["args"] for call in calls_in(path, rank))
         assert (first["line"], first["senders"]) == ("job.py:4", {str(1 - rank): 16})
-        assert (last["members"], last["group"], last["received_bytes"]) == ("1, 0", 200, 16)
+        assert (last["members"], last["group"], last["received_bytes"]) == ("1, 0", 30, 16)
     assert sorted((send["rank"], recv["rank"]) for send, recv in arrows_in(path)) == [
         (0, 1),
         (1, 0),

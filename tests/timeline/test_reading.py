@@ -117,8 +117,9 @@ def test_a_file_cut_anywhere_is_called_truncated(path):
         (b'[{"ph": "B"}]', "is JSON, but not a fakehccl trace"),
         (TEXT.replace("},\n", "}\n", 1).encode(), "is damaged at line 3, column 1"),
         (TEXT.encode() * 2, "Extra data"),
+        (json.dumps(json.loads(TEXT)).replace("}]}", "},]}").encode(), "is damaged at line 1"),
     ],
-    ids=["empty", "csv", "gzip", "nested", "profiler", "list", "damaged", "twice"],
+    ids=["empty", "csv", "gzip", "nested", "profiler", "list", "damaged", "twice", "comma"],
 )
 def test_other_files_are_refused(path, refusal, data, message):
     path.write_bytes(data)
@@ -135,11 +136,16 @@ def test_other_files_are_refused(path, refusal, data, message):
         (lambda d, c: d.pop("traceEvents"), 'the trace has no "traceEvents"'),
         (lambda d, c: d["traceEvents"].insert(0, 5), "traceEvents[0] is 5, but must be an object"),
         (lambda d, c: d["traceEvents"].append(c), "repeats call 1 of rank 0"),
-        (lambda d, c: d["traceEvents"].append({"rank": 2**40}), "ranks must be below 1,048,576"),
+        (
+            lambda d, c: d["traceEvents"].append({"rank": 2**40, "calls": 0}),
+            "ranks must be below 1,048,576",
+        ),
         (
             lambda d, c: c.update(dur=-1),
             '"dur" in traceEvents[1] is -1, but must be a whole number',
         ),
+        (lambda d, c: d["traceEvents"].remove(c), 'rank 0 made 4 "calls", but has 3'),
+        (lambda d, c: c.update(cat="Call"), 'rank 0 made 4 "calls", but has 3'),
         (lambda d, c: c["args"].pop("kind"), 'traceEvents[1].args has no "kind"'),
         (lambda d, c: c["args"].update(dst=7), 'names rank 7, which is not among its "members"'),
         (lambda d, c: c["args"].update(members="all"), "is no list of ranks"),
