@@ -9,7 +9,6 @@ from collectives.kernels.execution import Application
 from collectives.sharding.annotations import Tensor
 from collectives.sharding.array import ShardedArray
 from collectives.sharding.layout import Layout
-from collectives.sharding.mesh import Mesh
 from collectives.sharding.parameter import Parameter
 from collectives.sharding.watching import Move, Watcher
 
@@ -94,8 +93,7 @@ class LayoutReport(Watcher):
 
 def _entry(name: str, kind: str, x: ShardedArray) -> LayoutEntry:
     slice_shape = None if x.local is None else x.local.shape
-    cuts_alone = Layout(Mesh(x.layout.mesh.shape), x.layout.cut_axes)
-    return LayoutEntry(name, kind, x.shape, x.layout, *cuts_alone.to_tensor_map(), slice_shape)
+    return LayoutEntry(name, kind, x.shape, x.layout, *x.layout.to_tensor_map(), slice_shape)
 
 
 def _row(entry: LayoutEntry) -> tuple[str, ...]:

@@ -1,6 +1,6 @@
 """Paddle's descriptions of how tensors and ops are distributed."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,11 +17,8 @@ class ProcessMesh:
 
     _mesh: Mesh
 
-    def __init__(self, mesh: "Iterable[Any] | ProcessMesh") -> None:
-        made = (
-            mesh._mesh if isinstance(mesh, ProcessMesh) else Layout.from_dims_mapping(mesh, ()).mesh
-        )
-        object.__setattr__(self, "_mesh", made)
+    def __init__(self, mesh: Iterable[Any]) -> None:
+        object.__setattr__(self, "_mesh", Layout.from_dims_mapping(mesh, ()).mesh)
 
     @property
     def processes(self) -> list[int]:
@@ -33,11 +30,12 @@ class ProcessMesh:
         """The length of each axis."""
         return list(self._mesh.shape)
 
-    def __repr__(self) -> str:
-        return f"ProcessMesh({self._nested()})"
+    def __iter__(self) -> Iterator[Any]:
+        """Yield the rows of the nested list, so that this serves wherever that does."""
+        return iter(self._mesh._rank_array.reshape(self._mesh.shape).tolist())
 
-    def _nested(self) -> Any:
-        return self._mesh._rank_array.reshape(self._mesh.shape).tolist()
+    def __repr__(self) -> str:
+        return f"ProcessMesh({list(self)})"
 
 
 @dataclass(frozen=True)
@@ -75,7 +73,7 @@ class TensorDistAttr:
             if self.shard_sizes or set(self.dims_mapping) - {-1}:
                 raise LayoutError(f"{self} cuts the tensor, so it needs a process_mesh")
             return None
-        usual = Layout.from_dims_mapping(self.process_mesh._nested(), self.dims_mapping)
+        usual = Layout.from_dims_mapping(self.process_mesh, self.dims_mapping)
         sizes = enumerate(self.shard_sizes or ())
         layout = Layout(usual.mesh, usual.dims, splits={d: s for d, s in sizes if s is not None})
         layout._fit(shape)

@@ -100,12 +100,12 @@ class Layout:
     def to_tensor_map(self) -> tuple[list[int], list[int | list[int]]]:
         """Return MindSpore's device matrix and tensor map, less the axes of size 1.
 
-        What the pair cannot say is refused, as reading it back would give other boxes.
+        As in MindSpore, the pair gives the cuts alone: `mesh.ranks` and `splits` have the rest.
         """
-        if lost := self._lost_in_tensor_map():
+        if self._summed_axes:
             raise LayoutError(
-                f"a tensor map cannot express the {lost} of {self}; for the cuts alone, "
-                "ask Layout(Mesh(layout.mesh.shape), layout.cut_axes)"
+                f"a tensor map cannot express the pending sum of {self}, and would pass its terms "
+                "off as copies; redistribute to a layout with no partial= first"
             )
         kept = [axis for axis, length in enumerate(self.mesh.shape) if length > 1]
         from_right = {axis: number for number, axis in enumerate(reversed(kept))}
@@ -206,17 +206,6 @@ class Layout:
         """Whether `rank` holds zeros when a plain array is given this layout."""
         coords = self.mesh.coords(rank)
         return coords is not None and any(coords[axis] for axis in self.partial_axes)
-
-    def _lost_in_tensor_map(self) -> str | None:
-        if self._summed_axes:
-            return "pending sum"
-        if self.mesh._ranks != range(self.mesh.size):
-            return "ranks"
-        for dim, pieces in self._splits:
-            (edges,) = Layout(self.mesh, [self.cut_axes[dim]])._tiling((sum(pieces),)).edges
-            if tuple(np.diff(edges)) != pieces:
-                return "splits"
-        return None
 
     def _check_axes_used_once(self) -> None:
         uses = [(axes, f"cuts dim {dim}") for dim, axes in enumerate(self.cut_axes)]

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 
-from collectives.sharding import Layout, LayoutError, Mesh, Partial, Replicate, Shard
+from collectives.sharding import Layout, LayoutError, Mesh, Partial, ProcessMesh, Replicate, Shard
 from tests.sharding.cases import held, moves, reference, seeded, term_of, torch_layout
 
 GRID = Mesh((2, 4), names=("data", "model"))
@@ -71,7 +71,17 @@ def test_the_tensor_map_drops_axes_of_size_one():
     assert Layout.from_tensor_map([1, 8], [1, 0]).to_tensor_map() == ([8], [-1, 0])
     assert Layout.from_tensor_map([2, 1, 4], [2, 0]).to_tensor_map() == ([2, 4], [1, 0])
     assert Layout(GRID, [("model", "data")]).to_tensor_map() == ([2, 4], [[0, 1]])
-    assert Layout(GRID, [0], splits={0: (4, 3)}).to_tensor_map() == ([2, 4], [1])
+
+
+def test_a_split_by_hand_and_a_later_stage_have_tensor_maps():
+    assert Layout(GRID, [0], splits={0: (1, 6)}).to_tensor_map() == ([2, 4], [1])
+    second_stage = Mesh((2, 4), ranks=range(8, 16))
+    assert Layout(second_stage, [None, 1]).to_tensor_map() == ([2, 4], [-1, 0])
+
+
+def test_a_process_mesh_serves_as_its_nested_list():
+    layout = Layout.from_dims_mapping(ProcessMesh([[4, 1], [3, 2]]), [1, -1])
+    assert layout == Layout(Mesh((2, 2), ranks=[4, 1, 3, 2]), [1, None])
 
 
 def test_spellings_of_one_layout_are_equal_and_keep_their_words():
@@ -153,8 +163,6 @@ def test_pytorchs_own_placements_serve():
         (lambda: Layout(GRID, [0]).box((-4,), 0), "at least 0, but one is -4"),
         (lambda: Layout(GRID, [0]).box((2**63,), 0), r"limit of 2\*\*62 elements"),
         (lambda: Layout(GRID, [0], partial=1).to_tensor_map(), "cannot express the pending sum"),
-        (lambda: Layout(Mesh(2, ranks=[1, 0]), [0]).to_tensor_map(), "cannot express the ranks"),
-        (lambda: Layout(GRID, [0], splits={0: (3, 5)}).to_tensor_map(), "express the splits"),
         (lambda: Mesh((2**20, 2**20)), "1,099,511,627,776 ranks, past the limit of 16,777,216"),
         (lambda: Layout.from_tensor_map([2, 4], [2, 0]), r"\[2, 0\] names axis 2.* only 2 axes"),
         (lambda: Layout.from_tensor_map([2, 4], [1, 1]), r"\[1, 1\] names axis 1 twice"),
