@@ -56,9 +56,10 @@ def start_exchange(
             return PendingCall((), (), None)
         event = None
         if dispatcher.watchers:
-            first, last = transfers[0].call, transfers[-1].call
+            halves = [transfer.call for transfer in transfers]
+            first, last = halves[0], halves[-1]
             whole = replace(first, kind=kind, src=last.src, result_shape=last.result_shape)
-            event = dispatcher.announce(whole, is_blocking=is_blocking)
+            event = dispatcher.announce(whole, is_blocking=is_blocking, halves=halves)
     return dispatcher.start_steps(transfers, event)
 
 

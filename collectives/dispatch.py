@@ -130,10 +130,12 @@ class Dispatcher:
             return GuardedTransfer(call, backend.rank, x, out)
         return Transfer(call, backend.rank, x, out)
 
-    def announce(self, call: Call, *, is_blocking: bool = True) -> Event | None:
+    def announce(
+        self, call: Call, *, is_blocking: bool = True, halves: Sequence[Call] = ()
+    ) -> Event | None:
         if not self.watchers:
             return None
-        event = Event(call, self.backend.rank, self.number, is_blocking)
+        event = Event(call, self.backend.rank, self.number, is_blocking, halves)
         for watcher in self.watchers:
             watcher._notice(event)
         return event

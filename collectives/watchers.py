@@ -1,7 +1,7 @@
 """Lets traces, injected faults and chip limits see each call that a user makes."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -19,6 +19,8 @@ class Event:
     group: int
     """Tells apart this rank's communicators; 0 is the world. Peers number theirs differently."""
     is_blocking: bool
+    halves: Sequence[Call] = ()
+    """For a message: its send, its receive or both. `call` shows the dtype of the first alone."""
     steps: list[Call] = field(default_factory=list)
     """What the backend was asked to do for it."""
     started: int = field(default_factory=time.time_ns)

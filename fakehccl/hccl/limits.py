@@ -20,9 +20,10 @@ class _Limits:
 
     def _notice(self, event: Event) -> None:
         call = event.call
-        if call.dtype is not None:
-            objection = self.chip.dtype_objection(call.dtype.name, call.op)
-            self._refuse(call, objection, Result.HCCL_E_NOT_SUPPORT)
+        for part in event.halves or [call]:
+            if part.dtype is not None:
+                objection = self.chip.dtype_objection(part.dtype.name, part.op)
+                self._refuse(call, objection, Result.HCCL_E_NOT_SUPPORT)
         if call.kind in ("send", "recv") and event.rank in (call.dst, call.src):
             objection = "cannot send between a rank and itself; copy the array instead"
             self._refuse(call, objection, Result.HCCL_E_NOT_SUPPORT)

@@ -86,6 +86,15 @@ def test_what_each_chip_moves(chip, move):
         fakehccl.run(move, 2, args=(np.ones(2, np.complex64),), chip=chip)
 
 
+def test_a_dry_run_checks_what_a_sendrecv_receives():
+    def trade(comm):
+        return comm.sendrecv(np.ones(2), 1, 1, like=np.ones(2, ml_dtypes.bfloat16))
+
+    assert fakehccl.dry_run(trade, 2, chip="910B").result.dtype == ml_dtypes.bfloat16
+    with pytest.raises(UnsupportedError, match=r"sendrecv.* 910 cannot move bfloat16"):
+        fakehccl.dry_run(trade, 2, chip="910")
+
+
 def test_a_refusal_names_the_call_its_line_and_the_remedy():
     def program(comm):
         collectives.init().group([0, 1]).all_reduce(np.ones(3))
