@@ -1,15 +1,14 @@
 """The layouts of a kernel that was given no strategy."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import chain
 
 import numpy as np
 from numpy.typing import NDArray
 
-from collectives.kernels.rule import Rule, Shape, Strategy
+from collectives.kernels.rule import Rule, Shape, Strategy, Term
 from collectives.kernels.solver import Cut, KernelLayouts, arrange, cuts_of, layout_of, solve
 from collectives.kernels.strategy import checked_cuts, valid_strategies
 from collectives.sharding.layout import Layout
@@ -45,19 +44,16 @@ def choose(rule: Rule, held: tuple[Held, ...], itemsize: int, size: int) -> Kern
             if each.layout is not None
         )
 
-    def merit(strategy: Strategy) -> tuple[int, ...]:
-        cuts = checked_cuts(rule, strategy, size).values()
-        return (math.prod(cuts), *cuts)
-
-    strategies = sorted(valid_strategies(rule, size), key=merit, reverse=True)
-    candidates = (solve(rule, strategy, size) for strategy in strategies)
-    costs: dict[KernelLayouts, int] = {}
-    # Last comes slicing a plain array to fit an uneven neighbour, which can beat every strategy.
-    for layouts in chain(candidates, [kept] if kept else []):
-        costs[layouts] = traffic(layouts)
-        if costs[layouts] == 0:
+    # A plan takes time in proportion to the ranks, so those that cannot win are never made.
+    costs: dict[tuple[int, int], KernelLayouts] = {}
+    for floor, place, strategy in sorted(_candidates(rule, held, itemsize, size)):
+        if costs and (floor, place) > min(costs):
             break
-    return min(costs, key=costs.__getitem__)
+        layouts = solve(rule, strategy, size)
+        costs[traffic(layouts), place] = layouts
+    least, place = min(costs)
+    # Slicing a plain array to fit an uneven neighbour can beat every strategy.
+    return kept if kept is not None and traffic(kept) < least else costs[least, place]
 
 
 @lru_cache(maxsize=1024)
@@ -72,6 +68,32 @@ def follow(
         for index, layout in (*annotated, *_placed(held))
     ]
     return _adopt(rule, mesh, [(index, each) for index, each in restated if each is not None])
+
+
+def _candidates(
+    rule: Rule, held: Sequence[Held], itemsize: int, size: int
+) -> Iterator[tuple[int, int, Strategy]]:
+    """Each valid strategy, after a floor under the bytes it moves and its place among equals."""
+    tilings = {index: layout._tiling(rule.inputs[index].shape) for index, layout in _placed(held)}
+    longest = {i: [int(np.diff(edges).max()) for edges in t.edges] for i, t in tilings.items()}
+
+    def piece(term: Term, cuts: Mapping[str, int]) -> list[int]:
+        return [n // cuts[f] if f else n for n, f in zip(term.shape, term.factors, strict=True)]
+
+    def floor(cuts: Mapping[str, int]) -> int:
+        terms = math.prod(cuts[factor] for factor in rule.summed)
+        passes = 2 if rule.scattered_dim is None else 1  # an all-reduce scatters, then gathers
+        total = passes * (size - size // terms) * math.prod(piece(rule.output, cuts)) * itemsize
+        for index, old in longest.items():
+            # At best, each rank's old box overlaps its new one as far as their lengths allow.
+            new = piece(rule.inputs[index], cuts)
+            lacking = math.prod(new) - math.prod(map(min, old, new))
+            total += size * lacking * held[index].itemsize
+        return total
+
+    every = [checked_cuts(rule, strategy, size) for strategy in valid_strategies(rule, size)]
+    every.sort(key=lambda cuts: (math.prod(cuts.values()), *cuts.values()), reverse=True)
+    return ((floor(cuts), place, rule.strategy_of(cuts)) for place, cuts in enumerate(every))
 
 
 def _placed(held: Sequence[Held]) -> list[tuple[int, Layout]]:

@@ -7,7 +7,8 @@ import pytest
 
 import collectives
 import fakehccl
-from collectives import kernels
+from collectives import Placeholder, kernels
+from collectives.kernels import choice
 from collectives.sharding import Layout, Mesh, Parameter, ShardedArray
 from tests.kernels.cases import cut, whole
 
@@ -129,6 +130,20 @@ def test_takes_the_strategy_that_moves_least_as_traced(a_dims, b_dims):
     layout, values, moved = run(None)
     assert (layout, moved) == run(best)[::2]
     np.testing.assert_allclose(values, A @ B)
+
+
+def test_among_many_ranks_few_of_the_strategies_are_planned(monkeypatch):
+    plan, planned = choice.plan_redistribution, []
+    monkeypatch.setattr(choice, "plan_redistribution", lambda *a: planned.append(a) or plan(*a))
+    shape, size = (2**14, 2**13), 2**12
+
+    def gram(comm):
+        x = cut(comm, Placeholder(shape, "float32"), (size // 8, 8), (0, 1))
+        kernels.matmul(x, x, transpose_b=True)
+
+    fakehccl.dry_run(gram, size)
+    strategies = kernels.matmul.strategies([shape, shape], size, transpose_b=True)
+    assert 0 < len(planned) < len(strategies) / 10
 
 
 @pytest.mark.parametrize(
