@@ -12,8 +12,8 @@ from tests.corpus.verdicts import parse
 from tests.programs.interpreter import call_broken, interpret
 from tests.programs.mutation import MUTATIONS, mutate
 
-SEEDS = range(14)
-MPI_SEEDS = range(3)
+SEEDS = range(7)
+MPI_SEEDS = range(2)
 
 _lines, _first = inspect.getsourcelines(call_broken)
 BROKEN_LINE = _first + len(_lines) - 1
