@@ -10,7 +10,7 @@ import numpy as np
 from collectives.communicator import Communicator
 from collectives.kernels.choice import choose, follow
 from collectives.kernels.operands import Operand, bring, held
-from collectives.kernels.operation import Array, Boxes, Operation, is_floating, likely_dtype
+from collectives.kernels.operation import Array, Operation, RankBoxes, is_floating, likely_dtype
 from collectives.kernels.shards import Spec, compute, compute_all, laid_out
 from collectives.kernels.solver import KernelLayouts, cuts_of, layout_of, solve
 from collectives.kernels.strategy import as_strategy
@@ -118,4 +118,4 @@ def _located(
         return fn
     pairs = zip(rule.inputs, layouts.inputs, strict=True)
     inputs = tuple(layout.box(term.shape, rank) or () for term, layout in pairs)
-    return partial(fn, boxes=Boxes(inputs, output))
+    return partial(fn, boxes=RankBoxes(inputs, output))

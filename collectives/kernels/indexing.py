@@ -6,12 +6,12 @@ from typing import Literal
 
 import numpy as np
 
+from collectives.arguments import as_integer
 from collectives.kernels.kernel import kernel
 from collectives.kernels.manual_split import RowBlocks, manual_rule, read_split
 from collectives.kernels.notation import numbered, read_rule
-from collectives.kernels.operation import Array, Boxes, DType, Operation, widened
+from collectives.kernels.operation import Array, DType, Operation, RankBoxes, widened
 from collectives.kernels.rule import Shape
-from collectives.sharding.errors import as_integer
 
 
 @kernel(inputs=2)
@@ -90,7 +90,7 @@ class _Lookup:
     indices_shape: Shape
     raises: bool
 
-    def forward(self, table: Array, indices: Array, boxes: Boxes) -> Array:
+    def forward(self, table: Array, indices: Array, boxes: RankBoxes) -> Array:
         mine, rows = self._locate(indices, boxes)
         # Zeros for the rows of other ranks, which the sum across ranks fills in.
         result = np.zeros(indices.shape + table.shape[1:], table.dtype)
@@ -98,7 +98,7 @@ class _Lookup:
         return result
 
     def backward(
-        self, grad: Array, table: Array, indices: Array, boxes: Boxes
+        self, grad: Array, table: Array, indices: Array, boxes: RankBoxes
     ) -> list[Array | None]:
         mine, rows = self._locate(indices, boxes)
         terms = widened(grad)[mine]
@@ -106,10 +106,10 @@ class _Lookup:
         np.add.at(total, rows, terms)
         return [total, None]
 
-    def rows_read(self, table: Array, indices: Array, boxes: Boxes) -> Array:
+    def rows_read(self, table: Array, indices: Array, boxes: RankBoxes) -> Array:
         return np.bincount(self._locate(indices, boxes)[1], minlength=len(table))
 
-    def _locate(self, indices: Array, boxes: Boxes) -> tuple[Array, Array]:
+    def _locate(self, indices: Array, boxes: RankBoxes) -> tuple[Array, Array]:
         """Which indices name a row of this shard, and those rows, counted within the shard."""
         block = self._block_of_each(indices, boxes)
         offsets, counts = np.take(self.blocks.offsets, block), np.take(self.blocks.counts, block)
@@ -123,7 +123,7 @@ class _Lookup:
         mine = in_range & (rows >= held.start) & (rows < held.stop)
         return mine, rows[mine] - held.start
 
-    def _block_of_each(self, indices: Array, boxes: Boxes) -> Array:
+    def _block_of_each(self, indices: Array, boxes: RankBoxes) -> Array:
         if (count := len(self.blocks.counts)) == 1:
             return np.zeros(indices.shape, np.intp)
         columns = boxes.inputs[1][1]

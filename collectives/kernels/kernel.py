@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from collectives.arguments import as_integer
 from collectives.kernels.choice import Held, choose
 from collectives.kernels.execution import execute
 from collectives.kernels.operands import as_operands, shared_communicator
@@ -13,7 +14,7 @@ from collectives.kernels.rule import Shape, Strategy
 from collectives.kernels.solver import KernelLayouts, solve
 from collectives.kernels.strategy import as_strategy, valid_strategies
 from collectives.sharding.array import ShardedArray
-from collectives.sharding.errors import as_integer, as_shape, as_tuple
+from collectives.sharding.errors import as_shape, as_tuple
 
 
 class Kernel:

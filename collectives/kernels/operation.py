@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from collectives.dtypes import BFLOAT16
 from collectives.kernels.rule import Rule
 from collectives.sharding.boxes import Box
 
@@ -16,7 +16,7 @@ DType = np.dtype[Any]
 
 
 @dataclass(frozen=True)
-class Boxes:
+class RankBoxes:
     """Which part of each array one rank works on."""
 
     inputs: tuple[Box, ...]
@@ -47,7 +47,7 @@ class Operation:
 
 def is_floating(dtype: DType) -> bool:
     """Whether `dtype` is a real floating type, and so can have a gradient."""
-    return dtype.kind == "f" or dtype == ml_dtypes.bfloat16
+    return dtype.kind == "f" or dtype == BFLOAT16
 
 
 def inexact_dtype(*dtypes: DType) -> DType:

@@ -8,11 +8,11 @@ from numpy.typing import NDArray
 
 from collectives.communicator import Communicator
 from collectives.placeholder import Placeholder
-from collectives.sharding.array import ShardedArray
+from collectives.sharding.array import ShardedArray, replicated
 from collectives.sharding.dist_attr import OpDistAttr, ProcessMesh, TensorDistAttr, read_dist_attr
 from collectives.sharding.errors import LayoutError
 from collectives.sharding.layout import Layout
-from collectives.sharding.parameter import Parameter, replicated
+from collectives.sharding.parameter import Parameter
 from collectives.sharding.watching import Move, announce
 
 # Context variables, so that each emulated rank has its own.
@@ -87,7 +87,7 @@ def shard_tensor(
     name: str | None = None,
 ) -> Tensor: ...
 def shard_tensor(
-    x: Any,
+    x: Parameter | ShardedArray | NDArray[Any] | Placeholder,
     dist_attr: Mapping[str, Any] | None = None,
     *,
     comm: Communicator | None = None,
@@ -167,7 +167,6 @@ def _as_tensor(x: ShardedArray, attr: TensorDistAttr, name: str | None) -> Tenso
     if name is None:
         name = f"tensor_{_tensors_named.get()}"
         _tensors_named.set(_tensors_named.get() + 1)
-    tensor = object.__new__(Tensor)
-    vars(tensor).update(vars(x), name=name, dist_attr=attr)
+    tensor = x._as(Tensor, name=name, dist_attr=attr)
     announce(Move(x, tensor))
     return tensor

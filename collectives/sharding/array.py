@@ -1,7 +1,7 @@
 """An array of which each rank holds one shard."""
 
 from collections.abc import Iterable
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -20,6 +20,8 @@ from collectives.sharding.shards import Local, empty_term, private_copy, view
 from collectives.sharding.watching import Move, announce
 
 __tracebackhide__ = True
+
+_Subclass = TypeVar("_Subclass", bound="ShardedArray")
 
 
 class ShardedArray:
@@ -179,6 +181,12 @@ class ShardedArray:
     def __repr__(self) -> str:
         return f"ShardedArray({self._dtype}{list(self._shape)}, {self._layout})"
 
+    def _as(self, subclass: type[_Subclass], **attributes: object) -> _Subclass:
+        """The same shard, not copied, in a subclass that has further `attributes`."""
+        extended = object.__new__(subclass)
+        vars(extended).update(vars(self), **attributes)
+        return extended
+
     def _shard_under(self, layout: Layout) -> Local | None:
         return move(self._comm, self._local, self._dtype, self._shape, self._layout, layout)
 
@@ -199,6 +207,12 @@ class ShardedArray:
             raise TypeError(
                 f"the array is {self._dtype}, but local is {shard.dtype}; convert it with astype"
             )
+
+
+def replicated(comm: Communicator, array: ArrayLike | Placeholder) -> ShardedArray:
+    """Each rank's own copy of `array`, taken as one array that they all hold whole."""
+    whole = as_array(array, "array")
+    return ShardedArray.from_global(comm, whole, Layout(Mesh(comm.size), [None] * whole.ndim))
 
 
 def _sent_from(

@@ -8,15 +8,14 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from collectives.arrays import as_array, as_dtype
+from collectives.arrays import as_dtype
 from collectives.communicator import Communicator
 from collectives.placeholder import Placeholder
-from collectives.sharding.array import ShardedArray, checked_shape
+from collectives.sharding.array import ShardedArray, checked_shape, replicated
 from collectives.sharding.dist_attr import TensorDistAttr, read_dist_attr
 from collectives.sharding.errors import as_shape
 from collectives.sharding.initializers import check_draw, draw_box
 from collectives.sharding.layout import Layout
-from collectives.sharding.mesh import Mesh
 from collectives.sharding.watching import announce
 
 
@@ -170,9 +169,3 @@ class Read:
 
     parameter: Parameter
     value: ShardedArray
-
-
-def replicated(comm: Communicator, array: ArrayLike | Placeholder) -> ShardedArray:
-    """Each rank's own copy of `array`, taken as one array that they all hold whole."""
-    whole = as_array(array, "array")
-    return ShardedArray.from_global(comm, whole, Layout(Mesh(comm.size), [None] * whole.ndim))

@@ -9,18 +9,18 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from collectives import kernels
+from collectives.arguments import as_integer
 from collectives.arrays import as_array, as_dtype
 from collectives.backend import Work
 from collectives.communicator import Communicator
 from collectives.kernels.operation import is_floating
 from collectives.kernels.shards import Spec, laid_out
 from collectives.placeholder import Placeholder
-from collectives.sharding.array import ShardedArray, checked_shape
+from collectives.sharding.array import ShardedArray, checked_shape, replicated
 from collectives.sharding.boxes import box_shape
-from collectives.sharding.errors import LayoutError, as_integer
+from collectives.sharding.errors import LayoutError
 from collectives.sharding.initializers import initialize
 from collectives.sharding.layout import Layout, check_layout
-from collectives.sharding.parameter import replicated
 from collectives.sharding.shards import Local, view
 from collectives.training.gradients import PendingGradient
 from collectives.training.schedules import SCHEDULES, Task
@@ -77,7 +77,7 @@ class Pipeline:
         stages = len(self._boundaries) + 1
         if comm.size % stages:
             raise ValueError(f"{comm.size} ranks cannot be cut into {stages} equal stages")
-        if as_integer(micro_batches, "micro_batches") < 1:
+        if (micro_batches := as_integer(micro_batches, "micro_batches")) < 1:
             raise ValueError(f"micro_batches must be at least 1, not {micro_batches}")
         if schedule not in SCHEDULES:
             raise ValueError(f"schedule must be one of {tuple(SCHEDULES)}, not {schedule!r}")

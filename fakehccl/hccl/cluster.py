@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import operator
 import os
 from dataclasses import dataclass
 from functools import cached_property
 
+from collectives.arguments import as_integer
 from fakehccl.hccl.chips import Chip, find_chip
 from fakehccl.hccl.rank_table import MAX_RANKS, RankTable, fill_servers
 
@@ -33,7 +33,7 @@ class Cluster:
             if table is None:
                 raise TypeError("give the number of ranks, or a rank table")
             size = table.size
-        size = integer("size", size, least=1)
+        size = at_least(1, size, "size")
         if size > MAX_RANKS:
             raise ValueError(f"the size is {size:,}, but a cluster has at most {MAX_RANKS:,} ranks")
         if table is not None and table.size != size:
@@ -71,10 +71,8 @@ def as_table(table: TableLike | None) -> RankTable | None:
     return RankTable.load(table)
 
 
-def integer(name: str, value: int, *, least: int | None = None) -> int:
+def at_least(least: int, value: int, name: str) -> int:
     """Return the argument called `name` as an int, if it is one and not below `least`."""
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be an integer, not {value!r}")
-    if least is not None and value < least:
-        raise ValueError(f"{name} must be at least {least}, not {value}")
-    return operator.index(value)
+    if (number := as_integer(value, name)) < least:
+        raise ValueError(f"{name} must be at least {least}, not {number}")
+    return number

@@ -7,8 +7,8 @@ from collections import Counter
 from collections.abc import Iterable, Sequence, Set
 
 from collectives import Communicator
+from collectives.arguments import as_integer
 from fakehccl.hccl import state
-from fakehccl.hccl.cluster import integer
 from fakehccl.hccl.naming import check_same_name
 from fakehccl.hccl.results import HcclError, Result
 
@@ -86,7 +86,7 @@ def get_local_rank_size(group: str | None = WORLD) -> int:
 
 def get_world_rank_from_group_rank(group: str | None, group_rank_id: int) -> int:
     """Return the world rank of one of the group's ranks."""
-    members, rank = members_of(group), integer("group_rank_id", group_rank_id)
+    members, rank = members_of(group), as_integer(group_rank_id, "group_rank_id")
     if not 0 <= rank < len(members):
         raise _refusal(f"group {group!r} has no rank {rank}; its ranks are 0 to {len(members) - 1}")
     return members[rank]
@@ -94,7 +94,7 @@ def get_world_rank_from_group_rank(group: str | None, group_rank_id: int) -> int
 
 def get_group_rank_from_world_rank(world_rank_id: int, group: str | None) -> int:
     """Return the number that a world rank has within the group."""
-    members, rank = members_of(group), integer("world_rank_id", world_rank_id)
+    members, rank = members_of(group), as_integer(world_rank_id, "world_rank_id")
     if rank not in members:
         raise _refusal(
             f"world rank {rank} is not in group {group!r}, which has {reprlib.repr(list(members))}"
@@ -150,7 +150,7 @@ def _as_members(rank_num: int, rank_ids: Iterable[int], size: int) -> tuple[int,
         raise TypeError(
             f"rank_ids must be a list of integers, not {reprlib.repr(rank_ids)}"
         ) from None
-    if integer("rank_num", rank_num) != len(members):
+    if as_integer(rank_num, "rank_num") != len(members):
         raise _refusal(f"rank_num is {rank_num}, but rank_ids has {len(members)} ranks")
     if not members:
         raise _refusal("a group needs at least one rank, but rank_ids is empty")

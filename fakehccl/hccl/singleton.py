@@ -10,7 +10,7 @@ from collectives import UnsupportedError
 from collectives.registry import ambient_world
 from fakehccl.hccl import manage, state
 from fakehccl.hccl.chips import find_chip
-from fakehccl.hccl.cluster import Cluster, TableLike, as_table, integer
+from fakehccl.hccl.cluster import Cluster, TableLike, as_table, at_least
 from fakehccl.hccl.rank_table import RankTable
 
 __tracebackhide__ = True
@@ -36,7 +36,7 @@ class Hccl:
 
     @rank_id.setter
     def rank_id(self, rank: int) -> None:
-        _lone_rank("rank_id").rank = integer("rank_id", rank, least=0)
+        _lone_rank("rank_id").rank = at_least(0, rank, "rank_id")
 
     @property
     def rank_size(self) -> int:
@@ -46,9 +46,7 @@ class Hccl:
 
     @rank_size.setter
     def rank_size(self, size: int) -> None:
-        _lone_rank("rank_size").rank_size = Cluster.describe(
-            integer("rank_size", size, least=1)
-        ).size
+        _lone_rank("rank_size").rank_size = Cluster.describe(at_least(1, size, "rank_size")).size
 
     @property
     def rank_table(self) -> RankTable | None:

@@ -12,10 +12,10 @@ from numpy.typing import ArrayLike
 import fakehccl
 from collectives import Communicator
 from collectives.kernels import Kernel
-from collectives.kernels.operation import Array, Boxes, Operation, is_floating, likely_dtype
+from collectives.kernels.operation import Array, Operation, RankBoxes, is_floating, likely_dtype
 from collectives.kernels.rule import Rule, Shape, Strategy
 from collectives.kernels.shards import read_only
-from collectives.sharding.parameter import replicated
+from collectives.sharding.array import replicated
 from collectives.training import Tape
 from collectives.wording import join_words
 from fakehccl.testing.comparing import Share, first_difference
@@ -149,7 +149,7 @@ class _Unsharded:
             return fn
         terms = (*self.operation.rule.inputs, self.operation.rule.output)
         *inputs, output = (tuple(slice(0, length) for length in term.shape) for term in terms)
-        return partial(fn, boxes=Boxes(tuple(inputs), output))
+        return partial(fn, boxes=RankBoxes(tuple(inputs), output))
 
     def _checked(self, value: Any, shape: Shape, what: str) -> Array:
         if value is None or np.shape(value) != shape:

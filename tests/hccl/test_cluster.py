@@ -28,7 +28,7 @@ def test_with_no_table_ranks_share_a_server_unless_a_chip_is_named():
     [
         ((None,), TypeError, "number of ranks, or a rank table"),
         ((0,), ValueError, "size must be at least 1, not 0"),
-        ((2.0,), TypeError, "size must be an integer, not 2.0"),
+        ((2.0,), TypeError, "size=2.0 is a float; pass an integer"),
         ((4, RankTable.make(1, 8)), ValueError, "size is 4, but the rank table has 8 ranks"),
         ((4, {}), TypeError, "a RankTable or a path, not dict"),
         ((4, None, "A100"), ValueError, "unknown chip 'A100': choose 910, 910B"),

@@ -43,9 +43,9 @@ def test_rank_id_alone_is_enough_to_ask_for_it_but_not_to_init(hccl):
     ("name", "value", "error", "message"),
     [
         ("rank_id", -1, ValueError, "rank_id must be at least 0, not -1"),
-        ("rank_id", "3", TypeError, "rank_id must be an integer, not '3'"),
+        ("rank_id", "3", TypeError, "rank_id='3' is a str; pass an integer"),
         ("rank_size", 0, ValueError, "rank_size must be at least 1, not 0"),
-        ("rank_size", True, TypeError, "rank_size must be an integer, not True"),
+        ("rank_size", True, TypeError, "rank_size=True is a bool; pass an integer"),
         ("rank_size", 10**12, ValueError, "at most 262,144 ranks"),
         ("chip", "H100", ValueError, "unknown chip 'H100'"),
         ("rank_table", "absent.json", fakehccl.RankTableError, "absent.json: cannot be read"),

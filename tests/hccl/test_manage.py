@@ -122,7 +122,7 @@ def test_a_name_of_127_bytes_is_taken(hccl):
         (("g", 1, 0), "rank_ids must be a list of integers, not 0"),
         (("g", 1, [0.0]), r"rank_ids must be a list of integers, not \[0.0\]"),
         (("g", 1, {0}), "rank_ids must be a list of integers"),
-        (("g", "1", [0]), "rank_num must be an integer, not '1'"),
+        (("g", "1", [0]), "rank_num='1' is a str; pass an integer"),
     ],
 )
 def test_arguments_of_the_wrong_type(arguments, message, hccl):

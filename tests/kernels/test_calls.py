@@ -128,6 +128,8 @@ def test_arrays_with_no_elements(comm):
         (lambda x: kernels.relu(x, axis=0), TypeError, "relu.* unexpected keyword .*'axis'"),
         (lambda x: kernels.sum(x, 0.5), TypeError, "axis must be made of integers, not 0.5"),
         (lambda x: kernels.embedding_lookup(x, [1.0]), TypeError, "must be integers, not float64"),
+        (lambda x: kernels.embedding_lookup(x, [1], offset=0.5), TypeError, "offset=0.5 is a"),
+        (lambda x: kernels.relu.strategies([(4,)], 2.0), TypeError, "size=2.0 is a float"),
         (lambda x: kernels.embedding_lookup(x, [4]), IndexError, r"index 4 is outside \[0, 4\)"),
         (lambda x: kernels.embedding_lookup(x, [-1]), IndexError, r"index -1 is outside \[0, 4\)"),
         (

@@ -130,6 +130,7 @@ def run_with(forward=kernels.relu, loss=mean_product, x=X, boundaries=BOUNDARIES
         ({"boundaries": 2}, TypeError, "a list with a Boundary between stages, not 2"),
         ({"boundaries": [Boundary([4], Layout(Mesh(4), [0]))]}, LayoutError, "only 2 ranks"),
         ({"micro_batches": 0}, ValueError, "micro_batches must be at least 1"),
+        ({"micro_batches": 3.0}, TypeError, "micro_batches=3.0 is a float"),
         ({"micro_batches": 5}, ValueError, "12 rows cannot be cut into 5 equal micro-batches"),
         ({"schedule": "zb"}, ValueError, r"one of \('gpipe', '1f1b'\), not 'zb'"),
         ({"x": np.ones((15, 4))}, ValueError, "must have as many rows"),
