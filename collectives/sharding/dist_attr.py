@@ -32,7 +32,7 @@ class ProcessMesh:
 
     def __iter__(self) -> Iterator[Any]:
         """Yield the rows of the nested list, so that this serves wherever that does."""
-        return iter(self._mesh._rank_array.reshape(self._mesh.shape).tolist())
+        yield from self._mesh._rank_array.reshape(self._mesh.shape).tolist()
 
     def __repr__(self) -> str:
         return f"ProcessMesh({list(self)})"

@@ -155,6 +155,11 @@ class Layout:
         """The partial axes that matter: a sum of one term is not pending."""
         return tuple(axis for axis in self.partial_axes if self.mesh.shape[axis] > 1)
 
+    @property
+    def _resolved(self) -> "Layout":
+        """This layout, with copies along the axes that have a pending sum."""
+        return Layout(self.mesh, self.dims, splits=self.splits) if self.partial else self
+
     def _fit(self, shape: int | Iterable[int]) -> tuple[int, ...]:
         """Return `shape` as a tuple, once it is known that this layout can cut it."""
         lengths = as_shape(shape)

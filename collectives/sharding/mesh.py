@@ -210,17 +210,13 @@ def as_rank(value: Any) -> int:
 
 def as_axes(axes: Any) -> tuple[Axis, ...]:
     """Return one axis or several as a tuple of plain ints and strings."""
-    given = as_tuple(axes, "axes") if isinstance(axes, Iterable) and not _is_name(axes) else (axes,)
-    return tuple(map(as_axis, given))
+    is_several = isinstance(axes, Iterable) and not isinstance(axes, str)
+    return tuple(map(as_axis, as_tuple(axes, "axes") if is_several else [axes]))
 
 
 def as_axis(axis: Any) -> Axis:
     """Return an axis as a plain int or string."""
-    return str(axis) if _is_name(axis) else as_integer(axis, "an axis that is not a name")
-
-
-def _is_name(axis: object) -> bool:
-    return isinstance(axis, str)
+    return str(axis) if isinstance(axis, str) else as_integer(axis, "an axis that is not a name")
 
 
 def _checked_names(names: Iterable[str] | None, shape: tuple[int, ...]) -> tuple[str, ...] | None:
@@ -231,7 +227,7 @@ def _checked_names(names: Iterable[str] | None, shape: tuple[int, ...]) -> tuple
         raise LayoutError(
             f"a mesh of shape {shape} has {len(shape)} axes, but names has {len(given)}: {given}"
         )
-    if not all(_is_name(name) for name in given) or len(set(given)) < len(given):
+    if not all(isinstance(name, str) for name in given) or len(set(given)) < len(given):
         raise LayoutError(f"the names of a mesh's axes must be distinct strings, not {given}")
     return tuple(map(str, given))
 

@@ -49,9 +49,7 @@ class PendingGradient:
         result = compute(Spec.like(total), lambda shard: shard, total)
         if self.reads is None:
             return result
-        sparse = object.__new__(SparseGradient)
-        vars(sparse).update(vars(result), reads=_total(self.reads, row_layout(layout, total.shape)))
-        return sparse
+        return result._as(SparseGradient, reads=_total(self.reads, row_layout(layout, total.shape)))
 
 
 def _gathered(terms: Iterable[ShardedArray]) -> tuple[ShardedArray, ...]:
@@ -63,14 +61,9 @@ def _gathered(terms: Iterable[ShardedArray]) -> tuple[ShardedArray, ...]:
 
 
 def _total(terms: Iterable[ShardedArray], layout: Layout) -> ShardedArray:
-    resolved = without_sums(layout)
+    resolved = layout._resolved
     return reduce(_plus, (laid_out(term, resolved) for term in terms))
 
 
 def _plus(a: ShardedArray, b: ShardedArray) -> ShardedArray:
     return compute(Spec.like(a), np.add, a, b)
-
-
-def without_sums(layout: Layout) -> Layout:
-    """`layout` with copies along the axes that have a pending sum."""
-    return Layout(layout.mesh, layout.dims, splits=layout.splits) if layout.partial else layout

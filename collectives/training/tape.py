@@ -11,7 +11,7 @@ from collectives.kernels.operation import is_floating
 from collectives.sharding.array import ShardedArray
 from collectives.sharding.parameter import Parameter, Read
 from collectives.sharding.watching import Move, Watcher
-from collectives.training.gradients import PendingGradient, without_sums
+from collectives.training.gradients import PendingGradient
 
 Source = Parameter | ShardedArray
 Gradients = dict[Any, ShardedArray]
@@ -120,7 +120,7 @@ def seed_for(output: ShardedArray, given: Any) -> ShardedArray:
             raise TypeError(f"output_gradient is {seed.dtype}, but the output is {output.dtype}")
         return seed
     whole = seed.astype(output.dtype) if isinstance(seed, np.ndarray) else seed
-    return ShardedArray.from_global(output.comm, whole, without_sums(output.layout))
+    return ShardedArray.from_global(output.comm, whole, output.layout._resolved)
 
 
 def _checked_sources(sources: Iterable[Source]) -> list[Source]:

@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from collectives.sharding import Layout, ShardedArray
+from collectives.sharding import ShardedArray
 from collectives.sharding.boxes import Box, global_index
 from collectives.sharding.initializers import fraction_bits
 from collectives.wording import format_ranks
@@ -31,7 +31,7 @@ class Share:
             return cls(values.shape, tuple(slice(0, n) for n in values.shape), values)
         layout = result.layout
         if layout.partial:
-            result = result.redistribute(Layout(layout.mesh, layout.dims, splits=layout.splits))
+            result = result.redistribute(layout._resolved)
         box = layout.box(result.shape, result.comm.rank)
         return None if box is None else cls(result.shape, box, result.local)
 
