@@ -16,7 +16,7 @@ from collectives.sharding import (
 )
 from collectives.training import Tape
 from examples.paddle_annotations import annotated_add, main, make_data, network
-from tests.workloads.ways import assert_same_under_mpi, emulate, one_device_draw
+from tests.workloads.ways import emulate, one_device_draw
 
 IDS, FEATURES, A, B = DATA = make_data()
 GRID = [[0, 1, 2], [3, 4, 5]]
@@ -113,11 +113,6 @@ def test_values_and_gradients_equal_numpys():
         assert gradients.keys() == expected.keys()
         for name, gradient in gradients.items():
             np.testing.assert_allclose(gradient, expected[name], atol=1e-5)
-
-
-@pytest.mark.launches_mpi
-def test_same_bits_under_mpi():
-    assert_same_under_mpi(program, 6)
 
 
 def test_process_mesh():

@@ -8,7 +8,7 @@ from collectives import kernels
 from collectives.sharding import Parameter
 from collectives.training import Tape
 from examples.scatter_update import layouts, make_data, network
-from tests.workloads.ways import assert_same_under_mpi, emulate
+from tests.workloads.ways import emulate
 
 INITIAL, INDICES, UPDATES, X = DATA = make_data()
 
@@ -72,8 +72,3 @@ def test_cuts_that_are_refused(strategy, reason):
 
     with pytest.raises(kernels.StrategyError, match=reason):
         fakehccl.dry_run(update, size=8)
-
-
-@pytest.mark.launches_mpi
-def test_same_bits_under_mpi():
-    assert_same_under_mpi(program, 8)

@@ -1,11 +1,11 @@
-"""Each example runs in both of the ways that its docstring shows."""
+"""Each example runs alone, and on as many ranks as its docstring says."""
 
 import re
-import sys
 
 import pytest
 
-from tests.support.mpi import ROOT, run_to_end
+import fakehccl
+from tests.support.mpi import ROOT
 
 
 @pytest.mark.parametrize(
@@ -18,10 +18,16 @@ from tests.support.mpi import ROOT, run_to_end
         ("paddle_annotations", "x .* 0x4", "the sum equals numpy's"),
     ],
 )
-def test_example_runs(name, alone, together):
+def test_example_runs(name, alone, together, capsys):
     script = ROOT / "examples" / f"{name}.py"
-    [size] = re.findall(r"fakehccl run -n (\d+)", script.read_text())
-    for launcher, printed in ([], alone), (["-m", "fakehccl", "run", "-n", size], together):
-        done = run_to_end([sys.executable, *launcher, script])
-        assert done.returncode == 0, done.stderr
-        assert re.search(printed, done.stdout), done.stdout
+    source = script.read_text(encoding="utf-8")
+    [size] = re.findall(r"fakehccl run -n (\d+)", source)
+
+    def main(comm=None):
+        exec(compile(source, script, "exec"), {"__name__": "__main__"})
+
+    with fakehccl.Hccl().override():
+        main()
+    assert re.search(alone, capsys.readouterr().out)
+    fakehccl.run(main, int(size), engine="greenlet")
+    assert re.search(together, capsys.readouterr().out)

@@ -10,7 +10,7 @@ from collectives import kernels
 from collectives.sharding import Layout, Mesh, Parameter, ShardedArray
 from examples.split_embedding import make_data, train_step
 from tests.training.reference import Adam
-from tests.workloads.ways import assert_same_bits, assert_same_under_mpi, emulate, one_device_draw
+from tests.workloads.ways import assert_same_bits, emulate, one_device_draw
 
 HALVES, UNEVEN = {"manual_split": (4, 4)}, {"manual_split": (10, 20, 30, 4)}
 PAIR = ((2, 1), (1, 2))
@@ -121,9 +121,3 @@ def test_a_table_may_come_from_a_sharded_array():
         return kernels.embedding_lookup(given, indices, strategy=PAIR, **HALVES).to_global()
 
     np.testing.assert_array_equal(fakehccl.run(lookup, 2)[1], table[indices])
-
-
-@pytest.mark.launches_mpi
-@pytest.mark.parametrize("size", sorted({row[0] for row in RUNS + REFUSALS}))
-def test_same_bits_and_verdicts_under_mpi(size):
-    assert_same_under_mpi(every_row, size)

@@ -1,5 +1,6 @@
 """Two pipeline stages of 8 ranks, trained with Lamb."""
 
+import functools
 import math
 from dataclasses import replace
 
@@ -12,10 +13,12 @@ from collectives.sharding import Layout
 from collectives.training import optimizers
 from examples.two_stage_pipeline import layouts, make_batches, train
 from tests.kernels.unsharded import finite_differences, softmax
+from tests.support.mpi import on_mpi
 from tests.training.reference import Lamb
-from tests.workloads.ways import assert_same_bits, assert_same_under_mpi, emulate
+from tests.workloads.ways import assert_same_bits, emulate
 
-SIZES = [(32, 2), (128, 3)]
+# A batch's rows, the steps of an epoch, and the schedule.
+RUNS = [(32, 2, "gpipe"), (128, 3, "1f1b")]
 
 
 def program(world, rows, steps, schedule="1f1b"):
@@ -84,11 +87,23 @@ def test_the_references_gradients_match_finite_differences():
         np.testing.assert_allclose(gradient, finite_differences(loss, weights[index]), atol=1e-8)
 
 
-@pytest.mark.parametrize(("rows", "steps"), SIZES)
-def test_both_schedules_train_as_one_device_does(rows, steps):
-    results = fakehccl.run(program, 16, args=(rows, steps))
-    assert_matches_unsharded(results, rows, steps)
-    assert_same_bits(fakehccl.run(program, 16, args=(rows, steps, "gpipe"), seed=1), results)
+def every_run(world):
+    return [program(world, *run) for run in RUNS]
+
+
+@functools.cache
+def emulated():
+    return fakehccl.run(every_run, 16)
+
+
+@pytest.mark.parametrize("index", range(len(RUNS)), ids=list(map(str, RUNS)))
+def test_trains_as_one_device_does(index):
+    assert_matches_unsharded([runs[index] for runs in emulated()], *RUNS[index][:2])
+
+
+def test_both_schedules_give_the_same_bits():
+    other = fakehccl.run(program, 16, args=(*RUNS[0][:2], "1f1b"), engine="greenlet", seed=1)
+    assert_same_bits(other, [runs[0] for runs in emulated()])
 
 
 def test_the_comparison_fails_if_a_replica_is_counted_twice(monkeypatch):
@@ -138,10 +153,6 @@ def test_only_activations_and_their_gradients_cross_between_peers(schedule, orde
             assert kinds == [{"F": "recv", "B": "send"}[task] for task in order] * 2
 
 
-def every_run(world):
-    return [program(world, *SIZES[0], "gpipe"), program(world, *SIZES[1], "1f1b")]
-
-
 @pytest.mark.launches_mpi
 def test_same_bits_under_mpi():
-    assert_same_under_mpi(every_run, 16)
+    assert_same_bits(on_mpi(every_run, 16), emulated())

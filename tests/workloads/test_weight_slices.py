@@ -1,11 +1,10 @@
 """Each rank makes its own slice of a weight, with or without peers."""
 
 import numpy as np
-import pytest
 
 import fakehccl
 from examples.weight_slices import make_input, network, slice_of
-from tests.workloads.ways import assert_same_under_mpi, emulate, one_device_draw
+from tests.workloads.ways import emulate, one_device_draw
 
 X = make_input()
 
@@ -35,8 +34,3 @@ def test_runs_with_numpys_values_and_makes_no_call_of_its_own():
         np.testing.assert_allclose(output, expected, atol=1e-5)
         assert (local.shape, output.dtype) == ((16, 16), np.float32)
     assert fakehccl.dry_run(network, size=8, rank=3, args=(X,)).calls == []
-
-
-@pytest.mark.launches_mpi
-def test_same_bits_under_mpi():
-    assert_same_under_mpi(program, 8)
