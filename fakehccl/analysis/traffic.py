@@ -13,6 +13,7 @@ from fakehccl.units import format_bytes
 
 _MOST_CELLS = 256
 _MOST_LABELLED = 8
+_WIDEST_LINEAR_RANGE = 30
 
 
 class Traffic(NamedTuple):
@@ -48,25 +49,24 @@ def plot_traffic(timeline: Timeline, path: str) -> None:
         raise ValueError("no rank received anything in this trace, so there is nothing to plot")
     figure = new_figure(6.4, 5.2)
     axes, edge = figure.add_subplot(), len(sent) * width - 0.5
-    unit, unit_name = _unit_of(sent.max())
+    is_lopsided = sent.max() > _WIDEST_LINEAR_RANGE * sent[sent > 0].min()
+    unit = 1024 ** min((int(sent.max()).bit_length() - 1) // 10, 4)  # so that ticks are round
     image = axes.imshow(
         np.ma.masked_equal(sent, 0) / unit,
         cmap="viridis_r",
-        vmin=0,
+        norm="log" if is_lopsided else "linear",
+        vmin=None if is_lopsided else 0,
         extent=(-0.5, edge, edge, -0.5),
         interpolation="nearest",
     )
-    figure.colorbar(image, label=unit_name + (f", for {width} ranks by {width}" * (width > 1)))
+    label = format_bytes(unit).removeprefix("1 ") + f", for {width} ranks by {width}" * (width > 1)
+    figure.colorbar(image, label=label, format="{x:g}")
     axes.set(title="Who sent how much to whom", xlabel="to rank", ylabel="from rank")
     axes.locator_params(integer=True, min_n_ticks=1)
     if len(sent) <= _MOST_LABELLED:
+        is_dark = np.asarray(image.norm(sent / unit)) > 0.45
         for row, column in np.argwhere(sent):
-            colour = "white" if sent[row, column] > 0.45 * sent.max() else "black"
+            colour = "white" if is_dark[row, column] else "black"
             label = format_bytes(sent[row, column])
             axes.text(column, row, label, color=colour, ha="center", va="center", fontsize=8)
     figure.savefig(path)
-
-
-def _unit_of(nbytes: float) -> tuple[int, str]:
-    unit = 1024 ** min((int(nbytes).bit_length() - 1) // 10, 4)
-    return unit, format_bytes(unit).removeprefix("1 ")

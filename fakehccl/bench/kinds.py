@@ -6,8 +6,13 @@ from typing import NamedTuple
 from collectives import Communicator
 from collectives.arrays import Array
 
-Part = tuple[int | None, int]
-"""A stretch of a result: whose input it comes from (None: all, reduced), and from which block."""
+
+class Result(NamedTuple):
+    """What a rank should get: one block of each of some ranks' inputs, or of their reduction."""
+
+    sources: range | None
+    """None stands for the reduction."""
+    block: int = 0
 
 
 class Kind(NamedTuple):
@@ -15,8 +20,8 @@ class Kind(NamedTuple):
 
     run: Callable[[Communicator, Array, Array | None, str, int], object]
     """Takes the input, `out`, the op and the root."""
-    result: Callable[[int, int, int], list[Part]]
-    """For a rank, the number of ranks and the root. Empty where the rank gets nothing."""
+    result: Callable[[int, int, int], Result | None]
+    """For a rank, the number of ranks and the root. None where the rank gets nothing."""
     bus_factor: Callable[[int], float]
     """From algorithm bandwidth to bus bandwidth, for a number of ranks."""
     has_blocks: bool = False
@@ -29,8 +34,8 @@ def _others_share(size: int) -> float:
     return (size - 1) / size
 
 
-def _from_each(size: int, block: int) -> list[Part]:
-    return [(rank, block) for rank in range(size)]
+def _only(rank: int) -> range:
+    return range(rank, rank + 1)
 
 
 def _shift(comm: Communicator, x: Array, out: Array | None, op: str, root: int) -> object:
@@ -40,57 +45,59 @@ def _shift(comm: Communicator, x: Array, out: Array | None, op: str, root: int) 
 KINDS = {
     "all_reduce": Kind(
         lambda comm, x, out, op, root: comm.all_reduce(x, op, out=out),
-        lambda rank, size, root: [(None, 0)],
+        lambda rank, size, root: Result(None),
         lambda size: 2 * _others_share(size),
         has_op=True,
     ),
     "all_gather": Kind(
         lambda comm, x, out, op, root: comm.all_gather(x, out=out),
-        lambda rank, size, root: _from_each(size, 0),
+        lambda rank, size, root: Result(range(size)),
         _others_share,
         has_blocks=True,
         gives_one_block=True,
     ),
     "reduce_scatter": Kind(
         lambda comm, x, out, op, root: comm.reduce_scatter(x, op, out=out),
-        lambda rank, size, root: [(None, rank)],
+        lambda rank, size, root: Result(None, rank),
         _others_share,
         has_blocks=True,
         has_op=True,
     ),
     "all_to_all": Kind(
         lambda comm, x, out, op, root: comm.all_to_all(x, out=out),
-        lambda rank, size, root: _from_each(size, rank),
+        lambda rank, size, root: Result(range(size), rank),
         _others_share,
         has_blocks=True,
     ),
     "broadcast": Kind(
         lambda comm, x, out, op, root: comm.broadcast(x, root, out=out),
-        lambda rank, size, root: [(root, 0)],
+        lambda rank, size, root: Result(_only(root)),
         lambda size: 1,
         has_root=True,
     ),
     "reduce": Kind(
         lambda comm, x, out, op, root: comm.reduce(x, op, root, out=out),
-        lambda rank, size, root: [(None, 0)] if rank == root else [],
+        lambda rank, size, root: Result(None) if rank == root else None,
         lambda size: 1,
         has_op=True,
         has_root=True,
     ),
     "scatter": Kind(
         lambda comm, x, out, op, root: comm.scatter(x, root, out=out),
-        lambda rank, size, root: [(root, rank)],
+        lambda rank, size, root: Result(_only(root), rank),
         _others_share,
         has_blocks=True,
         has_root=True,
     ),
     "gather": Kind(
         lambda comm, x, out, op, root: comm.gather(x, root, out=out),
-        lambda rank, size, root: _from_each(size, 0) if rank == root else [],
+        lambda rank, size, root: Result(range(size)) if rank == root else None,
         _others_share,
         has_blocks=True,
         gives_one_block=True,
         has_root=True,
     ),
-    "sendrecv": Kind(_shift, lambda rank, size, root: [((rank - 1) % size, 0)], lambda size: 1),
+    "sendrecv": Kind(
+        _shift, lambda rank, size, root: Result(_only((rank - 1) % size)), lambda size: 1
+    ),
 }

@@ -7,10 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from collectives import Communicator
-from collectives.arrays import Array
 from collectives.dtypes import as_dtype
-from fakehccl.bench.kinds import KINDS, Part
-from fakehccl.bench.patterns import pattern_of, reduced_pattern, stretch
+from fakehccl.bench.kinds import KINDS
+from fakehccl.bench.patterns import pattern_of, patterns_of, reduced_pattern, stretch
 
 
 class Settings(NamedTuple):
@@ -51,9 +50,9 @@ def _measure(comm: Communicator, settings: Settings, name: str, nbytes: int) -> 
     kind, dtype, op, root = KINDS[name], as_dtype(settings.dtype), settings.op, settings.root
     count = nbytes // dtype.itemsize
     block = count // comm.size if kind.has_blocks else count
-    parts = kind.result(comm.rank, comm.size, root)
+    result = kind.result(comm.rank, comm.size, root)
     x = stretch(pattern_of(comm.rank, dtype), 0, block if kind.gives_one_block else count)
-    out = np.empty(len(parts) * block, dtype) if parts else None
+    out = None if result is None else np.empty(len(result.sources or [0]) * block, dtype)
     for _ in range(settings.warm_ups):
         kind.run(comm, x, out, op, root)
     if out is not None:
@@ -64,15 +63,11 @@ def _measure(comm: Communicator, settings: Settings, name: str, nbytes: int) -> 
         kind.run(comm, x, out, op, root)
     seconds = (time.perf_counter() - start) / settings.iterations
     comm.barrier()  # a rank that went on to check would be timed by those that share its core
-    if out is None or not settings.checks:
+    if result is None or out is None or not settings.checks:
         return seconds, False
-    blocks = zip(out.reshape(len(parts), block), parts, strict=True)
-    return seconds, not all(_is_right(found, part, comm.size, op) for found, part in blocks)
-
-
-def _is_right(found: Array, part: Part, size: int, op: str) -> bool:
-    source, block = part
-    dtype = found.dtype
-    pattern = reduced_pattern(size, dtype, op) if source is None else pattern_of(source, dtype)
-    expected = stretch(pattern, block * len(found), len(found))
-    return np.array_equal(found.view(np.uint8), expected.view(np.uint8))
+    if result.sources is None:
+        pattern = reduced_pattern(comm.size, dtype, op)
+    else:
+        pattern = patterns_of(result.sources, dtype)
+    expected = stretch(pattern, result.block * block, block).ravel()
+    return seconds, not np.array_equal(out.view(np.uint8), expected.view(np.uint8))

@@ -14,7 +14,6 @@ _PERIOD = 1021  # a prime, so that a block in the wrong place shows
 _UFUNCS = {"sum": np.add, "avg": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
 
 
-@functools.lru_cache(maxsize=4096)
 def pattern_of(rank: int, dtype: np.dtype[Any]) -> Array:
     """Odd integers, or floats near 1 and -1, so that long products do not end as zeros."""
     random = np.random.default_rng(rank)
@@ -23,6 +22,12 @@ def pattern_of(rank: int, dtype: np.dtype[Any]) -> Array:
         return np.asarray(integers | 1, dtype)
     floats = random.choice([-1, 1], _PERIOD) * (1 + random.uniform(-0.05, 0.05, _PERIOD))
     return np.asarray(floats, dtype)
+
+
+@functools.lru_cache(maxsize=1)
+def patterns_of(ranks: range, dtype: np.dtype[Any]) -> Array:
+    """A row for each rank."""
+    return np.stack([pattern_of(rank, dtype) for rank in ranks])
 
 
 @functools.lru_cache(maxsize=1)
@@ -36,6 +41,6 @@ def reduced_pattern(size: int, dtype: np.dtype[Any], op: str) -> Array:
 
 
 def stretch(pattern: Array, start: int, count: int) -> Array:
-    """`count` elements from position `start` of the endless repetition of `pattern`."""
-    start %= _PERIOD
-    return np.tile(pattern, -(-(start + count) // _PERIOD))[start : start + count]
+    """`count` elements from position `start` of the endless repetition of each row."""
+    first = pattern[..., np.arange(start, start + min(count, _PERIOD)) % _PERIOD]
+    return np.ascontiguousarray(np.tile(first, -(-count // _PERIOD))[..., :count])

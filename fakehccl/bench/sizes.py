@@ -9,7 +9,7 @@ from fakehccl.bench.kinds import KINDS
 from fakehccl.units import format_bytes
 
 _MOST_SIZES = 1000
-_BUFFERS_OF_A_RANK = 2  # its input and its result
+_BUFFERS_OF_A_RANK = 3  # its input, its result, and what that should be
 
 
 def sizes_between(smallest: int, largest: int, factor: float, step: int | None) -> list[int]:
@@ -38,7 +38,7 @@ def cases_of(kind: str, sizes: list[int], ranks: int, itemsize: int) -> list[tup
 
 
 def check_memory(largest: int, ranks: int) -> None:
-    needed = (_BUFFERS_OF_A_RANK * ranks + 1) * largest
+    needed = _BUFFERS_OF_A_RANK * ranks * largest
     if needed > (available := psutil.virtual_memory().available):
         raise ValueError(
             f"{ranks:,} ranks at {format_bytes(largest)} need {format_bytes(needed)} of memory, "

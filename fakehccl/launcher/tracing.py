@@ -35,8 +35,11 @@ class TraceLog:
 
     def save(self, console: Console, status: int) -> int:
         """Write the trace. Give the job's status, which is no success if that fails."""
+        records = settle(self._records(), self._size)
+        if not records:
+            console.say("the trace is empty, as no rank that was started here made a call; give -n")
         try:
-            write_trace(self._path, settle(self._records(), self._size))
+            write_trace(self._path, records)
         except OSError as error:
             console.say(f"the trace could not be written to {self._path}: {error.strerror}")
             return status or 1

@@ -115,3 +115,11 @@ def test_a_trace_that_cannot_be_written_fails_the_job(launch):
     done, _ = launch("os.makedirs('run.json', exist_ok=True)")
     assert done.returncode == 1
     assert "the trace could not be written to" in done.stderr
+
+
+def test_a_script_that_starts_no_ranks_is_told_that_its_trace_is_empty(tmp_path):
+    (tmp_path / "job.py").write_text("import collectives; collectives.init().barrier()")
+    argv = [sys.executable, "-m", "fakehccl", "run", "--trace", "run.json", "job.py"]
+    done = run_to_end(argv, cwd=tmp_path)
+    assert done.returncode == 0
+    assert "the trace is empty" in done.stderr

@@ -64,3 +64,13 @@ def test_units():
     assert list(map(format_bytes, sizes)) == texts
     times = [0, 13.12345e-6, 0.002, 12345.6]
     assert list(map(format_seconds, times)) == ["0 us", "13.12 us", "2 ms", "12346 s"]
+
+
+def test_small_messages_show_beside_large_ones(tmp_path, summarise):
+    def program(comm):
+        comm.broadcast(np.zeros(2**20, np.int8), 0)
+        comm.broadcast(np.zeros(8, np.int8), 1)
+
+    summarise(saved(program, 2, tmp_path), "--plot", tmp_path / "traffic.svg")
+    picture = (tmp_path / "traffic.svg").read_text()
+    assert all(f"<!-- {text} -->" in picture for text in ("8 B", "1 MiB", "0.001"))
