@@ -32,7 +32,7 @@ class Placeholder(NDArrayOperatorsMixin):
     Whatever would read its values raises `PlaceholderError`, arithmetic included.
     """
 
-    __slots__ = ("_dtype", "_origin", "_shape")
+    __slots__ = ("_dtype", "_is_derived", "_origin", "_shape")
 
     def __init__(self, shape: int | Iterable[int], dtype: DTypeLike) -> None:
         try:
@@ -43,6 +43,7 @@ class Placeholder(NDArrayOperatorsMixin):
             raise ValueError(f"shape={shape!r} has a negative length; give each length in full")
         self._dtype = as_dtype(dtype)
         self._origin: Call | None = None
+        self._is_derived = False
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -84,7 +85,8 @@ class Placeholder(NDArrayOperatorsMixin):
         if self._origin is None:
             source = "it is only a shape and a dtype. Pass an array where values are needed."
         else:
-            source = f"it stands for the result of {self._origin} at "
+            verb = "depends on" if self._is_derived else "stands for"
+            source = f"it {verb} the result of {self._origin} at "
             source += f"{format_site(self._origin.site)}."
         raise PlaceholderError(
             f"this Placeholder ({array}) has no values: {source}\n{RUN_ALL_RANKS}"
@@ -115,4 +117,13 @@ def result_placeholder(call: Call) -> Placeholder:
     assert call.dtype is not None
     result = Placeholder(call.result_shape, call.dtype)
     result._origin = call
+    return result
+
+
+def derived_placeholder(
+    source: Placeholder, shape: tuple[int, ...], dtype: DTypeLike | None = None
+) -> Placeholder:
+    """What would be computed from `source`. Reading it still names the call that has no values."""
+    result = Placeholder(shape, source.dtype if dtype is None else dtype)
+    result._origin, result._is_derived = source._origin, True
     return result

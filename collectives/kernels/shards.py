@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from collectives.dtypes import SUPPORTED, USE_SUPPORTED
 from collectives.kernels.operation import Array, DType
 from collectives.kernels.rule import Shape
-from collectives.placeholder import Placeholder
+from collectives.placeholder import Placeholder, derived_placeholder
 from collectives.sharding.array import ShardedArray
 from collectives.sharding.boxes import box_shape
 from collectives.sharding.layout import Layout
@@ -38,14 +39,17 @@ def compute_all(
     comm = inputs[0].comm
     shards = [x.local for x in inputs]
     arrays = [read_only(shard) for shard in shards if isinstance(shard, np.ndarray)]
-    has_values = len(arrays) == len(shards)
-    values = fn(*arrays) if has_values else [None] * len(specs)
+    absent = [shard for shard in shards if isinstance(shard, Placeholder)]
+    values = fn(*arrays) if len(arrays) == len(shards) else [None] * len(specs)
     results = []
     for spec, value in zip(specs, values, strict=True):
         local: Array | Placeholder | None = None
         if (box := spec.layout.box(spec.shape, comm.rank)) is not None:
             shape = box_shape(box)
-            local = as_shard(value, shape, spec) if has_values else Placeholder(shape, spec.dtype)
+            if absent:
+                local = derived_placeholder(absent[0], shape, spec.dtype)
+            else:
+                local = _as_shard(value, shape, spec)
         dtype = spec.dtype if local is None else local.dtype
         results.append(ShardedArray._adopt(comm, local, spec.shape, spec.layout, dtype))
     return results
@@ -68,11 +72,13 @@ def read_only(array: Array) -> Array:
     return view
 
 
-def as_shard(value: Any, shape: Shape, spec: Spec) -> Array:
+def _as_shard(value: Any, shape: Shape, spec: Spec) -> Array:
     """A private copy in C order of what a local function returned, once it has `shape`."""
     if value is None:
         raise TypeError(f"{spec.name} is None; the local function must return an array")
     shard = np.array(value, dtype=None if spec.dtype_is_a_guess else spec.dtype, order="C")
+    if shard.dtype not in SUPPORTED:
+        raise TypeError(f"{spec.name} has dtype {shard.dtype}; {USE_SUPPORTED}")
     if shard.shape != shape:
         raise ValueError(
             f"{spec.name} has shape {shard.shape} on this rank, but by the rule its shard has "

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from collectives.arrays import as_dtype
 from collectives.communicator import Communicator
-from collectives.placeholder import Placeholder
+from collectives.placeholder import Placeholder, derived_placeholder
 from collectives.sharding.array import ShardedArray, checked_shape, replicated
 from collectives.sharding.dist_attr import TensorDistAttr, read_dist_attr
 from collectives.sharding.errors import as_shape
@@ -157,7 +157,7 @@ class Parameter:
         wanted = given.dtype if dtype is None else as_dtype(dtype)
         local = given.local
         if isinstance(local, Placeholder):
-            local = Placeholder(local.shape, wanted)
+            local = derived_placeholder(local, local.shape, wanted)
         elif local is not None:
             local = local.astype(wanted, copy=given is array)
         return ShardedArray._adopt(self.comm, local, given.shape, given.layout, wanted)

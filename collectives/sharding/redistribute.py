@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from collectives.communicator import Communicator
-from collectives.placeholder import Placeholder
+from collectives.placeholder import Placeholder, derived_placeholder
 from collectives.sharding.boxes import Box, Boxes, Integers, box_shape
 from collectives.sharding.layout import Layout
 from collectives.sharding.plan import Plan, plan_redistribution
@@ -63,7 +63,7 @@ def move(
 def _slice(group: Communicator, step: Step, shard: Local) -> Local:
     shape = box_shape(step.new_box)
     if isinstance(shard, Placeholder):
-        return Placeholder(shape, shard.dtype)
+        return derived_placeholder(shard, shape)
     return assemble(_kept_part(step, shard), shape, shard.dtype)
 
 

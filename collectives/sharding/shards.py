@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from collectives.placeholder import Placeholder
+from collectives.placeholder import Placeholder, derived_placeholder
 from collectives.sharding.boxes import Box, Boxes, box_shape, box_size, exact_sum
 
 Local = NDArray[Any] | Placeholder
@@ -15,14 +15,14 @@ Local = NDArray[Any] | Placeholder
 def view(shard: Local, box: Box) -> Local:
     """The part of `shard` in `box`, not copied."""
     if isinstance(shard, Placeholder):
-        return Placeholder(box_shape(box), shard.dtype)
+        return derived_placeholder(shard, box_shape(box))
     return shard[box] if box else shard  # indexing would turn a 0-d array into a scalar
 
 
 def reshaped(shard: Local, shape: tuple[int, ...]) -> Local:
     """The same elements in another shape."""
     if isinstance(shard, Placeholder):
-        return Placeholder(shape, shard.dtype)
+        return shard if shard.shape == shape else derived_placeholder(shard, shape)
     return shard.reshape(shape)
 
 
@@ -40,7 +40,7 @@ def empty_term(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
 def pack(shard: Local, boxes: Boxes) -> Local:
     """The parts of `shard` in `boxes`, end to end in a flat buffer."""
     if isinstance(shard, Placeholder):
-        return Placeholder((exact_sum(boxes.sizes),), shard.dtype)
+        return derived_placeholder(shard, (exact_sum(boxes.sizes),))
     flat = np.empty(exact_sum(boxes.sizes), shard.dtype)
     for box, part in _parts(flat, boxes):
         part[...] = shard[box]
@@ -50,7 +50,7 @@ def pack(shard: Local, boxes: Boxes) -> Local:
 def unpack(flat: Local, boxes: Boxes, shape: tuple[int, ...]) -> Local:
     """The reverse of `pack`, for boxes that fill `shape`."""
     if isinstance(flat, Placeholder):
-        return Placeholder(shape, flat.dtype)
+        return derived_placeholder(flat, shape)
     return assemble(_parts(flat, boxes), shape, flat.dtype)
 
 
@@ -60,9 +60,10 @@ def assemble(
     """A shard made of `parts`, taken one at a time. If any is a Placeholder, so is the shard."""
     shard: Local | None = None  # made late: a dry run may describe more than memory holds
     for box, part in parts:
-        if isinstance(part, Placeholder) or isinstance(shard, Placeholder):
-            shard = Placeholder(shape, dtype)
-        else:
+        if isinstance(part, Placeholder):
+            # The first part is the one to blame: what the rank keeps of its own comes last.
+            shard = shard if isinstance(shard, Placeholder) else derived_placeholder(part, shape)
+        elif not isinstance(shard, Placeholder):
             shard = np.empty(shape, dtype) if shard is None else shard
             shard[box] = part
         del part  # before the next one arrives

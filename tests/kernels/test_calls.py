@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import fakehccl
-from collectives import Placeholder, kernels
+from collectives import Placeholder, PlaceholderError, kernels
 from collectives.sharding import Parameter
 from tests.kernels.cases import cut, each_case, kernel_named, whole
 from tests.kernels.unsharded import NUMPY, random_inputs
@@ -40,6 +40,21 @@ def test_dtype_is_kept_and_a_dry_run_agrees(name, shapes, attrs, dtype):
     dry, _ = fakehccl.dry_run(program, size=2, rank=1, args=(unknown,)).result
     assert isinstance(dry, Placeholder)
     assert (dry.shape, dry.dtype) == (local.shape, dtype)
+
+
+@pytest.mark.parametrize(
+    ("then", "cause"),
+    [
+        (lambda y: y, r"stands for the result of all_reduce\(float32\[4, 4\]"),
+        (lambda y: kernels.relu(y, strategy=((2, 1),)), "depends on the result of all_reduce"),
+    ],
+)
+def test_reading_a_dry_result_names_the_call_that_had_no_peers(then, cause):
+    def program(comm):
+        return then(kernels.matmul(whole(comm, X), X.T, strategy=((1, 2), (2, 1)))).local + 1
+
+    with pytest.raises(PlaceholderError, match=f"{cause}.* at .*test_calls.py"):
+        fakehccl.dry_run(program, 2)
 
 
 @each_case

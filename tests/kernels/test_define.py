@@ -149,3 +149,9 @@ def test_bad_uses_of_the_decorator():
         kernels.define(np.sin)
     with pytest.raises(TypeError, match=r"the rule has 2 inputs, but .* takes only 1"):
         kernels.define("m, m -> m")(lambda x: x)
+
+
+def test_a_result_that_no_call_could_move_is_refused():
+    boxed = kernels.define("m n -> m n")(lambda x: x.astype(object))
+    with pytest.raises(TypeError, match="the result of <lambda> has dtype object; use bool"):
+        on_two(boxed)
