@@ -9,6 +9,7 @@ import pytest
 
 from tests.launcher.support import RUN, answers, has_row, launch, survivors, write
 from tests.support.mpi import run_to_end
+from tests.timeline.files import arrows_in
 
 pytestmark = [pytest.mark.several_hosts, pytest.mark.launches_mpi]
 
@@ -108,3 +109,10 @@ def test_a_rank_that_spins_on_the_other_host_is_found_and_ended(across_hosts, tm
     assert has_row(done.stderr, "ranks 1-2", "returned")
     assert has_row(done.stderr, "rank 3", "running", "job.py:4")
     assert survivors(tmp_path) == []
+
+
+def test_one_trace_has_the_ranks_of_both_hosts(across_hosts, tmp_path):
+    source = "comm.sendrecv(1.0, (comm.rank + 1) % 4, (comm.rank - 1) % 4)"
+    assert across_hosts(source, "--trace", "run.json").returncode == 0
+    arrows = [(send["rank"], recv["rank"]) for send, recv in arrows_in(tmp_path / "run.json")]
+    assert sorted(arrows) == [(0, 1), (1, 2), (2, 3), (3, 0)]
