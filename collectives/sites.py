@@ -14,8 +14,9 @@ NOWHERE: Site = ("<unknown>", 0)
 # Us, the frameworks that call us, and the glue that sits between their frames and the user's.
 _LIBRARIES = frozenset(
     {"collectives", "fakehccl", "torch", "mindspore", "numpy", "mpi4py", "_pytest", "pluggy"}
-    | {"contextlib", "functools", "runpy", "threading", "typing_extensions", "warnings"}
+    | {"typing_extensions"}
 )
+_STANDARD_LIBRARY = (os.path.dirname(linecache.__file__) + os.sep, "<frozen ")
 _WRITTEN_BY_TORCH_COMPILE = ("<eval_with_key>", ":codegen(")
 
 _is_library_file: dict[str, bool] = {}
@@ -54,7 +55,10 @@ def _is_library(frame: FrameType) -> bool:
     if any(mark in frame.f_code.co_filename for mark in _WRITTEN_BY_TORCH_COMPILE):
         return True
     module = str(frame.f_globals.get("__name__"))
-    return module.partition(".")[0] in _LIBRARIES and ".conformance" not in module
+    package = module.partition(".")[0]
+    if package in sys.stdlib_module_names:  # unless it is the user's own `trace.py`, say
+        return frame.f_code.co_filename.startswith(_STANDARD_LIBRARY)
+    return package in _LIBRARIES and ".conformance" not in module
 
 
 def format_site(site: Site) -> str:

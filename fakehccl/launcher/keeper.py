@@ -18,6 +18,9 @@ from fakehccl.launcher.wire import Stream
 NEXT_STEP = signal.SIGUSR1
 """Every mpiexec forwards this one. The first asks where the rank is, and the second stops it."""
 
+UNWIND = signal.SIGUSR2
+"""From the keeper to its rank. SIGINT would not do: pdb takes that for itself."""
+
 SECONDS_TO_UNWIND = 2.0
 
 _FROM_RANK = (Stream.STDOUT, Stream.STDERR, Stream.REQUESTS, Stream.RESULT)
@@ -119,7 +122,7 @@ class _Keeper:
         if self._steps == 1:
             self._tell("was", whereabouts(self._stacks.take(self._child), UserCode(self._script)))
         else:
-            os.kill(self._child, signal.SIGINT)
+            os.kill(self._child, UNWIND)
             self._kill_time = time.monotonic() + SECONDS_TO_UNWIND
 
     def _tell(self, kind: str, *details: object) -> None:

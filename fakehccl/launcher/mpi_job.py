@@ -14,6 +14,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from collectives.diagnosis import Elsewhere, format_standings
@@ -82,7 +83,7 @@ class MpiJob:
             self._size,
             mpi_rank.program(mpi_rank.Orders(portable, socket.gethostname(), self._folder)),
             mpiexec=options.mpiexec,
-            hostfile=options.hostfile,
+            hostfile=options.hostfile and _plain_copy(options.hostfile, self._folder),
             flags=options.mpiexec_args,
         )
         adopt_orphans()
@@ -212,3 +213,14 @@ class MpiJob:
             )
             return (128 - returncode if returncode < 0 else returncode) or 1
         return status
+
+
+def _plain_copy(hostfile: str, folder: str) -> str:
+    """Neither MPI reads a byte-order mark, and Open MPI refuses Windows' line ends."""
+    try:
+        text = Path(hostfile).read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise ValueError(f"--hostfile {hostfile} is not UTF-8 text; save it as that") from None
+    copy = Path(folder, "hostfile")
+    copy.write_text(text, encoding="utf-8")
+    return str(copy)

@@ -27,7 +27,7 @@ from fakehccl.hccl.state import on_cluster
 from fakehccl.launcher import wire
 from fakehccl.launcher.console import text_input
 from fakehccl.launcher.frameworks import serving_frameworks
-from fakehccl.launcher.keeper import fork_under_keeper
+from fakehccl.launcher.keeper import UNWIND, fork_under_keeper
 from fakehccl.launcher.launch import Launch
 from fakehccl.launcher.options import Options
 from fakehccl.launcher.outcome import Failure
@@ -53,14 +53,14 @@ def main() -> None:
     rank = int(next((os.environ[name] for name in _RANK_VARIABLES if name in os.environ), 0))
     pipes = fork_under_keeper(rank, orders.options.script)
     faulthandler.enable()
-    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(UNWIND, signal.default_int_handler)
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     launch = MpiLaunch(orders, rank, pipes)
     try:
         launch.run()
     except KeyboardInterrupt:
         os._exit(128 + signal.SIGINT)  # MPI would wait for the others to finalize
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # nothing is left to unwind
+    signal.signal(UNWIND, signal.SIG_DFL)  # nothing is left to unwind
 
 
 class MpiLaunch(Launch):

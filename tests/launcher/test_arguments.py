@@ -7,7 +7,7 @@ import pytest
 
 from fakehccl import RankTable
 from fakehccl.cli.main import COMMANDS, main
-from tests.launcher.support import launch, run
+from tests.launcher.support import answers, launch, run
 
 
 def status_of(words):
@@ -21,6 +21,7 @@ def status_of(words):
 def folder(tmp_path, monkeypatch):
     (tmp_path / "job.py").write_text("raise AssertionError('it ran')")
     (tmp_path / "broken.json").write_text("{")
+    (tmp_path / "wide").write_text("localhost", encoding="utf-16")
     RankTable.make(2, 2).save(tmp_path / "table.json")
     monkeypatch.chdir(tmp_path)
     return tmp_path
@@ -94,6 +95,16 @@ def test_a_flag_that_mpiexec_refuses_shows_its_complaint(tmp_path):
     assert done.returncode != 0
     assert "no-such-flag" in done.stderr
     assert "fakehccl: mpiexec ended with status" in done.stderr
+
+
+@pytest.mark.launches_mpi
+def test_a_host_file_saved_on_windows_works_and_one_in_utf16_is_named(folder):
+    (folder / "hosts").write_bytes(b"\xef\xbb\xbf# ours\r\nlocalhost\r\n")
+    done = launch(folder, "print(comm.size)", "--hostfile", "hosts", n=2, backend="mpi")
+    assert answers(done) == [2, 2]
+    done = launch(folder, "", "--hostfile", "wide", backend="mpi")
+    assert done.returncode == 2
+    assert "--hostfile wide is not UTF-8 text" in done.stderr
 
 
 def test_a_missing_submodule_is_named(tmp_path):

@@ -178,6 +178,13 @@ def test_timeout_covers_a_hang_at_exit(tmp_path, backend):
     assert survivors(tmp_path) == []
 
 
+def test_a_rank_that_waits_in_the_standard_library_is_shown_at_its_own_line(tmp_path):
+    source = "import subprocess\nprint('ready'); subprocess.run(['sleep', '600'])"
+    done = launch_until_timeout(tmp_path, source, n=1)
+    assert has_row(done.stderr, "rank 0", "running", "job.py:3")
+    assert survivors(tmp_path) == []
+
+
 def test_a_job_that_ends_in_time_keeps_its_status(tmp_path):
     assert launch(tmp_path, "sys.exit(comm.rank and 4)", "--timeout", 200).returncode == 4
 

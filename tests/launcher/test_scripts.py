@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 
+import psutil
 import pytest
 
 from fakehccl import RankTable
@@ -199,7 +200,7 @@ def test_a_product_has_the_same_bits_when_mpi_binds_ranks_to_cores(tmp_path):
     one_thread = {**UNSET, "OMP_NUM_THREADS": "1"}
     plain = subprocess.check_output([sys.executable, "job.py"], cwd=tmp_path, env=one_thread)
     assert emulated[0][0] == bound[0][0] == json.loads(plain)[0]
-    assert bound[0][1] <= 2  # the hardware threads of one core
+    assert bound[0][1] <= psutil.cpu_count() // psutil.cpu_count(logical=False)  # it was bound
 
 
 @on_both_backends
