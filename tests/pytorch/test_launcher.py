@@ -159,6 +159,26 @@ def test_a_wrong_count_of_ranks_is_explained(script, options, message):
     assert message in done.stderr
 
 
+@pytest.mark.parametrize(
+    "start",
+    [
+        "import collectives.adapters.torch as it; block = nullcontext(it.init_process_group())",
+        "import fakehccl.adapters.torch as it; block = it.distributed(collectives.init())",
+    ],
+    ids=["collectives", "fakehccl"],
+)
+def test_an_adapter_may_be_the_first_to_import_torch(script, start):
+    path = script(f"""
+        from contextlib import nullcontext
+        import collectives
+        {start}
+        import torch
+        with block:
+            print("size", torch.distributed.get_world_size())
+    """)
+    assert output(fakehccl_run("-n", 2, path)).count("size 2") == 2
+
+
 def test_a_script_without_torch_does_not_load_it(script):
     path = script("import sys; print([name for name in sys.modules if 'torch' in name])")
     assert output(fakehccl_run("-n", 1, path)).endswith("[]\n")
