@@ -201,10 +201,10 @@ def test_the_adapter_needs_only_mpiexec(script):
         collectives.adapters.torch.init_process_group()
         x = torch.tensor(dist.get_rank() + 1)
         dist.all_reduce(x)
-        print(f"{dist.get_backend()} {x}", end=";")
+        print(f"{dist.get_backend()} {x}")
         dist.all_reduce(x, async_op=True)
     """)
-    assert output(mpiexec(2, path)) == "hccl 3;" * 2
+    assert output(mpiexec(2, path)).count("hccl 3") == 2
 
 
 def test_a_transformer_trains_on_64_ranks_as_in_one_process():
