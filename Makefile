@@ -13,12 +13,12 @@ demo: $(MAIN)/.mpich
 	$(MAIN)/bin/python examples/demo.py
 
 test: $(MAIN)/.test
-	$(call pytest,$(MAIN)) -n 2 -m "not mindspore and not several_hosts"
+	$(call pytest,$(MAIN)) -n 2 --dist loadfile -m "not mindspore and not several_hosts"
 	$(MAIN)/bin/mpiexec -n 4 $(MAIN)/bin/pytest --with-mpi -m "ranks and not mindspore"
 
 # Needs Open MPI and iproute2 from the system, and root, for network namespaces.
 test-openmpi: $(OPENMPI)/.test
-	$(call pytest,$(OPENMPI)) -n 2 -m "not torch and not mindspore"
+	$(call pytest,$(OPENMPI)) -n 2 --dist loadfile -m "not torch and not mindspore"
 	mpiexec.openmpi --allow-run-as-root --oversubscribe -n 4 \
 		$(OPENMPI)/bin/pytest --with-mpi -m "ranks and not torch and not mindspore"
 
