@@ -1,5 +1,6 @@
 """Checks of single arguments. Each error names the argument, its value and the remedy."""
 
+import functools
 import operator
 import reprlib
 from typing import Any
@@ -50,13 +51,21 @@ def as_rank(value: Any, name: str, size: int) -> int:
 
 
 def as_members(values: Any, rank: int, size: int) -> tuple[int, ...]:
-    ranks = as_integers(values, "ranks")
+    ranks = _shared_members(as_integers(values, "ranks"), size)
+    if rank not in ranks:
+        raise ValueError(
+            f"ranks={format_numbers(ranks)} lacks the caller, rank {rank}; only members call group"
+        )
+    return ranks
+
+
+# Emulated members then hold one tuple between them, and not a copy each while they wait.
+@functools.lru_cache(maxsize=256)
+def _shared_members(ranks: tuple[int, ...], size: int) -> tuple[int, ...]:
     if ranks and not 0 <= min(ranks) <= max(ranks) < size:
         problem = f"is not within this communicator of size {size}; use 0 to {size - 1}"
     elif len(set(ranks)) < len(ranks):
         problem = "names a rank twice; list each member once"
-    elif rank not in ranks:
-        problem = f"lacks the caller, rank {rank}; only members call group"
     else:
         return ranks
     raise ValueError(f"ranks={format_numbers(ranks)} {problem}")
@@ -89,7 +98,7 @@ def as_op(op: Any, dtype: np.dtype[Any]) -> str:
         raise ValueError(f"op='avg' would round {dtype}; use 'sum' and divide, or pass floats")
     if op not in ("sum", "avg") and dtype.kind == "c":
         raise ValueError(f"op={op!r} does not take {dtype}; use 'sum' or 'avg' for complex numbers")
-    return str(op)
+    return OPS[OPS.index(op)]  # str() of an enum's member would give its name
 
 
 def as_sizes(values: Any, name: str, size: int) -> tuple[int, ...]:

@@ -2,6 +2,7 @@
 
 import array
 import copy
+import enum
 import pickle
 
 import numpy as np
@@ -91,6 +92,12 @@ def test_a_value_that_only_equals_an_earlier_one_is_still_checked(comm):
         except TypeError:
             outcomes.append("refused")
     assert outcomes == [1, "refused", "refused", 1]
+
+
+@pytest.mark.ranks(2)
+def test_op_may_be_a_member_of_an_enum_of_strings(comm):
+    ops = enum.Enum("Op", {"MAX": "max"}, type=str)
+    assert comm.all_reduce(comm.rank + 1, ops.MAX) == 2
 
 
 @pytest.mark.ranks(2)
