@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from collectives.call import Call
@@ -58,7 +58,7 @@ Reason = CollectiveError | Failed
 """Why a rank can no longer take part in a communicator."""
 
 
-def error_for(reason: Reason, rank: int, call: Call, lost: Iterable[int] = ()) -> CollectiveError:
+def error_for(reason: Reason, rank: int, call: Call, lost: Collection[int]) -> CollectiveError:
     """A fresh exception for the `call` of world rank `rank`. `lost` has all known failures."""
     if not isinstance(reason, Failed):
         return type(reason)(*reason.args)
@@ -68,7 +68,7 @@ def error_for(reason: Reason, rank: int, call: Call, lost: Iterable[int] = ()) -
     }
     error = PeerLostError(
         f"rank {reason.rank} has failed, so this call cannot complete\n{format_table(rows)}",
-        tuple(sorted({reason.rank, *lost})),
+        lost if reason.rank in lost else (*lost, reason.rank),
     )
     error._failure = reason  # type: ignore[attr-defined]
     return error

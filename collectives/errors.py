@@ -1,5 +1,8 @@
 """What a call raises when the fault is not in one rank's arguments."""
 
+from collections.abc import Collection
+from itertools import islice
+
 
 class CollectiveError(RuntimeError):
     """The base of every error that a communicator raises for a reason other than its arguments."""
@@ -14,11 +17,17 @@ class DeadlockError(CollectiveError):
 
 
 class PeerLostError(CollectiveError):
-    """A rank that the call needs has failed. `ranks` has the world ranks known to have failed."""
+    """A rank that the call needs has failed."""
 
-    def __init__(self, message: str = "", ranks: tuple[int, ...] = ()) -> None:
+    def __init__(self, message: str = "", ranks: Collection[int] = ()) -> None:
         super().__init__(message)
-        self.ranks = ranks
+        # Not copied, as thousands of emulated ranks may share it. It only grows, at its end.
+        self._lost, self._count = ranks, len(ranks)
+
+    @property
+    def ranks(self) -> tuple[int, ...]:
+        """The world ranks that were known to have failed when this was raised."""
+        return tuple(sorted(islice(self._lost, self._count)))
 
 
 class LeakError(CollectiveError):

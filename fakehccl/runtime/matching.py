@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from collectives.agreement import compare_collectives, compare_messages
 from collectives.backend import Work
 from collectives.call import Call
-from collectives.diagnosis import Reason
+from collectives.diagnosis import Failed, Reason
 from collectives.errors import MismatchError
 from fakehccl.runtime.exchange import exchange
 
@@ -104,7 +104,14 @@ class Channel:
             if self.gone or self._mismatch:
                 self._fail_if_hopeless(post, meeting)
             if len(meeting.posts) + len(meeting.refusals) == len(self._turns):
-                self._conclude(meeting)
+                try:
+                    self._conclude(meeting)
+                except Exception as error:  # such as MemoryError, which the last to arrive raises
+                    owner = post.owner
+                    owner.awaited, failure = None, Failed.of(owner.index, error)
+                    meeting.finish(failure)
+                    owner.leave(self, post.rank, failure)
+                    raise
 
     def refuse(self, rank: int, call: Call) -> None:
         meeting = self._take_turn(rank)

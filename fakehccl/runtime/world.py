@@ -25,6 +25,8 @@ __tracebackhide__ = True
 
 # Polling cannot be told from waiting, so this many polls in which no rank makes a call count as it.
 MOST_IDLE_POLLS = 100_000
+# In a large world, a few polls by each rank between pieces of its work would add up to that.
+FEWEST_IDLE_POLLS_EACH = 1000
 
 
 class Interrupt(BaseException):
@@ -43,7 +45,7 @@ class World:
         self.results: list[Any] = [None] * size
         self.failed: list[Rank] = []
         """In the order in which they failed."""
-        self.lost: set[int] = set()
+        self.lost: dict[int, None] = {}
         """The ranks whose failures were their own, not caused by a peer's."""
         self.shared: dict[object, Any] = {}
         """Room for what adapters keep for the whole run."""
@@ -83,7 +85,7 @@ class World:
 
     def record_failure(self, rank: Rank, failure: Failed) -> None:
         self.failed.append(rank)
-        self.lost.add(failure.rank)
+        self.lost[failure.rank] = None
 
     def poll(self, rank: Rank, post: Post) -> None:
         """Let the others run once."""
@@ -91,7 +93,8 @@ class World:
             self._polling.clear()
         self.idle_polls += 1
         self._polling[rank] = post
-        if not self._wake_satisfied() and self.idle_polls >= MOST_IDLE_POLLS:
+        limit = max(MOST_IDLE_POLLS, FEWEST_IDLE_POLLS_EACH * len(self._polling))
+        if not self._wake_satisfied() and self.idle_polls >= limit:
             self._declare_deadlock()
         self.scheduler.give_way(rank.index)
 
@@ -123,9 +126,10 @@ class World:
             elif condition := self.conditions.pop(rank, None):
                 rank.verdict = type(error)(*error.args)
                 if self.failed:
-                    lost = tuple(sorted(self.lost))
+                    first = next(iter(self.lost))
                     rank.verdict = PeerLostError(
-                        f"rank {lost[0]} has failed while rank {rank.index} {condition.doing}", lost
+                        f"rank {first} has failed while rank {rank.index} {condition.doing}",
+                        self.lost,
                     )
                 rank.wake()
         # Before anybody runs: a rank that catches the error must not meet a call that has failed.

@@ -145,6 +145,69 @@ def test_polling_for_what_never_comes_is_a_deadlock():
         fakehccl.run(program, 2, engine="greenlet")
 
 
+def test_many_ranks_that_poll_between_pieces_of_work_are_no_deadlock():
+    def program(comm):
+        work = comm.irecv((comm.rank - 1) % comm.size, like=0)
+        for _ in range(110):
+            work.done()
+        comm.send(comm.rank, (comm.rank + 1) % comm.size)
+        return work.wait()
+
+    assert fakehccl.run(program, 1024, engine="greenlet") == [1023, *range(1023)]
+
+
+@pytest.mark.parametrize("is_blocking", [True, False])
+@both_engines
+def test_running_out_of_memory_inside_a_call_fails_every_rank(engine, is_blocking, monkeypatch):
+    def exchange(*_):
+        raise MemoryError("no room")
+
+    def program(comm):
+        return comm.all_reduce(1) if is_blocking else comm.iall_reduce(1).wait()
+
+    monkeypatch.setattr("fakehccl.runtime.matching.exchange", exchange)
+    outcomes = fakehccl.run(program, 3, engine=engine, return_exceptions=True)
+    assert [type(error) for error in outcomes] == [PeerLostError, PeerLostError, MemoryError]
+    assert "raised MemoryError: no room" in str(outcomes[0])
+
+
+def test_lost_ranks_are_those_known_when_the_error_was_raised():
+    def program(comm):
+        if comm.rank == 2:
+            raise OSError
+        try:
+            comm.barrier()
+        except PeerLostError as error:
+            if comm.rank == 1:
+                raise OSError from None
+            return error
+
+    outcomes = fakehccl.run(program, 4, return_exceptions=True)
+    assert (outcomes[3].ranks, outcomes[0].ranks) == ((2,), (2,))
+    assert [type(outcomes[rank]) for rank in (1, 2)] == [OSError, OSError]
+
+
+def fail_on_every_other_rank(comm):
+    assert comm.rank % 2
+    comm.barrier()
+
+
+@pytest.mark.parametrize(
+    "program", [fail_on_every_other_rank, lambda comm: comm.group(range(comm.size))]
+)
+def test_memory_for_each_rank_does_not_grow_with_the_size(program):
+    def peak_for_each_rank(size):
+        tracemalloc.start()
+        try:
+            fakehccl.run(program, size, engine="greenlet", return_exceptions=True)
+            return tracemalloc.get_traced_memory()[1] / size
+        finally:
+            tracemalloc.stop()
+
+    peak_for_each_rank(2)  # imports and caches
+    assert peak_for_each_rank(2048) < 1.2 * peak_for_each_rank(256)
+
+
 def test_memory_does_not_grow_with_calls():
     def program(comm):
         used = []
