@@ -78,15 +78,20 @@ class Channel:
     def abandon(self, reason: Reason) -> dict[LaneKey, int]:
         """Fail this rank's unfinished calls. Gives how many in each lane the others can finish."""
         self.reason = self.reason or reason
-        settled = {}
-        for key, lane in self.lanes.items():
-            settled[key] = lane.settled
+        for lane in self.lanes.values():
+            turn = lane.settled
             for operation in lane.queue:
                 if operation.call._refusal is None:
                     break
-                settled[key] += 1  # a refusal is seen through, so that the others hear of it
-            lane.fail_from(settled[key], reason)
-        return settled
+                turn += 1  # a refusal is seen through, so that the others hear of it
+            lane.fail_from(turn, reason)
+        return self.count_calls()
+
+    def count_calls(self) -> dict[LaneKey, int]:
+        """How many calls this rank has made in each lane, less those that it gave up by leaving."""
+        if self.reason is None:
+            return {key: lane.posted for key, lane in self.lanes.items()}
+        return {key: lane.settled + len(lane.queue) for key, lane in self.lanes.items()}
 
     def lose(self, peer: int, reason: Reason, settled: dict[LaneKey, int]) -> None:
         """Fail every call that needs more of `peer`, now and later."""

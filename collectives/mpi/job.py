@@ -120,7 +120,7 @@ class Job:
         return operation.is_done
 
     def error_for(self, reason: Any, call: Call) -> Exception:
-        return error_for(reason, self.rank, call, (n.failure.rank for n in self._lost.values()))
+        return error_for(reason, self.rank, call, {n.failure.rank for n in self._lost.values()})
 
     def require_own_thread(self) -> None:
         if threading.get_ident() != self.thread:
@@ -133,6 +133,10 @@ class Job:
     def tell(self, note: object, *ranks: int) -> None:
         if not self._is_silent:
             self._mailbox.send((self.deadlocks, note), *ranks)
+
+    def has_been_heard(self) -> bool:
+        """Whether every note of this rank has been taken."""
+        return self._mailbox.is_flushed()
 
     def serve(self) -> None:
         """Act on the notes that have come."""

@@ -61,7 +61,7 @@ def find_deadlock(reports: Mapping[int, Report]) -> DeadlockError | None:
         assert isinstance(awaited, Awaited)
         if not standing.needs or any(
             isinstance(reports[peer].state, Failed) or awaited.channel in reports[peer].left
-            for peer in _involved(awaited)
+            for peer in standing.needs
         ):
             return None  # the call will complete, or word of the peer is on its way
     return deadlock_error(standings) if blocked else None

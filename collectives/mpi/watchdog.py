@@ -34,7 +34,8 @@ class Watchdog:
         """Called again and again while `operation` is incomplete."""
         self._awaited = first = operation.lane.queue[0]
         is_due = is_blocked and waited > _SECONDS_BEFORE_REPORTING and not first.is_matched
-        if is_due and self._reported is not first:
+        # A judge that never has to wait reads no notes, and they must not pile up.
+        if is_due and self._reported is not first and self._job.has_been_heard():
             self._reported = first
             self._job.tell(notes.Status(self._report()), self._judge)
         timeout = operation.options.timeout
@@ -90,7 +91,7 @@ class Watchdog:
 
     def _report(self) -> Report:
         channels = self._job.channels.values()
-        posted = {c.name: {key: lane.posted for key, lane in c.lanes.items()} for c in channels}
+        posted = {channel.name: channel.count_calls() for channel in channels}
         left = frozenset(channel.name for channel in channels if channel.reason is not None)
         return Report(self.ending or self._describe_wait(), posted, left)
 

@@ -56,6 +56,14 @@ def failure_beside_a_deadlock(comm):
 
 
 @raises(ValueError, [0], "root=4")
+@raises(DeadlockError, [1, 2], "wait for rank 3, which returned", shows={0: "has failed"})
+def one_rank_is_refused_and_another_skips_the_call(comm):
+    comm.barrier()  # <- 3
+    if comm.rank < 3:
+        comm.broadcast(1, root=0 if comm.rank else 4)  # <- 0 1 2
+
+
+@raises(ValueError, [0], "root=4")
 @raises(PeerLostError, [1, 2, 3], "rank 0 has failed")
 def all_are_refused_but_one_does_not_catch_it(comm):
     with contextlib.suppress(ValueError if comm.rank else ()):

@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import time
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -86,6 +87,14 @@ def from_a_thread(comm):
         pool.submit(comm.barrier).result(60)
 
 
+def first_rank_is_always_last(comm):
+    with mock.patch("collectives.mpi.watchdog._SECONDS_BEFORE_REPORTING", 0.001):
+        for _ in range(40):
+            time.sleep(0.02 * (comm.rank == 0))
+            comm.barrier()
+    return len(comm._dispatcher.backend._job._mailbox._leaving)
+
+
 def run_scenarios(comm):
     scenarios = {
         "slow": lambda c: slow_rank(c, 600),
@@ -94,6 +103,7 @@ def run_scenarios(comm):
         "ordered": lambda c: collectives.init(ordered=bool(c.rank)).all_reduce(1.0),
         "refused": refused_unchecked,
         "thread": from_a_thread,
+        "unread notes": first_rank_is_always_last,
     }
     return {name: outcome(program) for name, program in scenarios.items()}
 
@@ -113,6 +123,10 @@ def test_the_timeout_names_the_rank_that_is_busy(outcomes, scenario):
     assert text.startswith("DeadlockError: rank 0 has waited for rank 1 past the timeout of 0.2 s")
     assert "handle.iall_reduce" in text
     assert "rank 1  outside any call" in text
+
+
+def test_notes_do_not_pile_up_for_a_first_rank_that_never_waits(outcomes):
+    assert outcomes[1]["unread notes"] <= 2
 
 
 def test_ranks_must_agree_on_ordered(outcomes):
