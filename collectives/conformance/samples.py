@@ -12,7 +12,8 @@ __tracebackhide__ = True
 
 DTYPES: list[np.dtype[Any]] = [
     *map(np.dtype, ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8"]),
-    *map(np.dtype, ["f2", BFLOAT16, "f4", "f8", "c8", "c16"]),
+    *map(np.dtype, ["f2", "f4", "f8", "c8", "c16"]),
+    BFLOAT16,
 ]
 
 
