@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from collectives.dtypes import SUPPORTED, USE_SUPPORTED, as_dtype, native
+from collectives.dtypes import NUMPY_DTYPES, USE_SUPPORTED, as_dtype, is_supported, native
 from collectives.placeholder import Placeholder
 from collectives.wording import format_array
 
@@ -18,7 +18,7 @@ Array = NDArray[Any]
 
 def as_array(value: object, name: str) -> Array | Placeholder:
     """`value` with a supported dtype in this machine's byte order, copied only if it must be."""
-    if type(value) is np.ndarray and value.dtype in SUPPORTED:
+    if type(value) is np.ndarray and value.dtype in NUMPY_DTYPES:
         return value
     if isinstance(value, Placeholder):
         return value
@@ -34,7 +34,7 @@ def as_array(value: object, name: str) -> Array | Placeholder:
         raise ValueError(
             f"{name}={reprlib.repr(value)} is not an array ({error}); pass rows of equal length"
         ) from None
-    if native(array.dtype) not in SUPPORTED:
+    if not is_supported(native(array.dtype)):
         raise TypeError(
             f"{name}={reprlib.repr(value)} has dtype {array.dtype}; {USE_SUPPORTED}, "
             "or send Python objects with broadcast_object or all_gather_object"

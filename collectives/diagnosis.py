@@ -58,17 +58,23 @@ Reason = CollectiveError | Failed
 """Why a rank can no longer take part in a communicator."""
 
 
-def error_for(reason: Reason, rank: int, call: Call, lost: Collection[int]) -> CollectiveError:
-    """A fresh exception for the `call` of world rank `rank`. `lost` has all known failures."""
+def error_for(
+    reason: Reason, rank: int, call: Call, lost: Collection[int], dead: Collection[int]
+) -> CollectiveError:
+    """A fresh exception for the `call` of world rank `rank`.
+
+    `lost` has the ranks known to have failed by themselves; `dead` adds those they took along.
+    """
     if not isinstance(reason, Failed):
         return type(reason)(*reason.args)
     rows = {
         (str(call), call.site): [rank],
         (f"raised {reason.summary}", reason.site): [reason.rank],
     }
+    named = dead if call.kind == "group" else lost  # survivors must learn whom to leave out
     error = PeerLostError(
         f"rank {reason.rank} has failed, so this call cannot complete\n{format_table(rows)}",
-        lost if reason.rank in lost else (*lost, reason.rank),
+        named if reason.rank in named else (*named, reason.rank),
     )
     error._failure = reason  # type: ignore[attr-defined]
     return error

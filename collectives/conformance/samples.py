@@ -6,14 +6,14 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from collectives.arrays import Array
-from collectives.dtypes import BFLOAT16
+from collectives.dtypes import bfloat16
 
 __tracebackhide__ = True
 
 DTYPES: list[np.dtype[Any]] = [
     *map(np.dtype, ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8"]),
     *map(np.dtype, ["f2", "f4", "f8", "c8", "c16"]),
-    BFLOAT16,
+    bfloat16(),
 ]
 
 

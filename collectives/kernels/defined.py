@@ -5,9 +5,9 @@ import inspect
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
-import numpy as np
 from numpy.typing import DTypeLike
 
+from collectives.dtypes import as_dtype
 from collectives.kernels.kernel import Kernel
 from collectives.kernels.notation import Notation
 from collectives.kernels.operation import Array, DType, Operation
@@ -83,7 +83,7 @@ def define(
         raise TypeError(f"define needs a rule, as in @define('m n -> m n'), not {rule!r}")
     names = whole.replace(",", " ").split() if isinstance(whole, str) else whole
     notation = Notation.parse(rule, {name: f"the factor {name} must stay whole" for name in names})
-    declared = None if dtype is None else np.dtype(dtype)
+    declared = None if dtype is None else as_dtype(dtype)
     return lambda forward: DefinedKernel(notation, forward, declared)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from collectives.dtypes import BFLOAT16
+from collectives.dtypes import is_bfloat16
 from collectives.kernels.rule import Rule
 from collectives.sharding.boxes import Box
 
@@ -47,7 +47,7 @@ class Operation:
 
 def is_floating(dtype: DType) -> bool:
     """Whether `dtype` is a real floating type, and so can have a gradient."""
-    return dtype.kind == "f" or dtype == BFLOAT16
+    return dtype.kind == "f" or is_bfloat16(dtype)
 
 
 def inexact_dtype(*dtypes: DType) -> DType:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from collectives.dtypes import SUPPORTED, USE_SUPPORTED
+from collectives.dtypes import USE_SUPPORTED, is_supported
 from collectives.kernels.operation import Array, DType
 from collectives.kernels.rule import Shape
 from collectives.placeholder import Placeholder, derived_placeholder
@@ -77,7 +77,7 @@ def _as_shard(value: Any, shape: Shape, spec: Spec) -> Array:
     if value is None:
         raise TypeError(f"{spec.name} is None; the local function must return an array")
     shard = np.array(value, dtype=None if spec.dtype_is_a_guess else spec.dtype, order="C")
-    if shard.dtype not in SUPPORTED:
+    if not is_supported(shard.dtype):
         raise TypeError(f"{spec.name} has dtype {shard.dtype}; {USE_SUPPORTED}")
     if shard.shape != shape:
         raise ValueError(

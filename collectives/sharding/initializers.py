@@ -4,12 +4,11 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from collectives.arrays import as_dtype
 from collectives.communicator import Communicator
+from collectives.dtypes import as_dtype, is_bfloat16
 from collectives.sharding import philox
 from collectives.sharding.array import ShardedArray, checked_shape
 from collectives.sharding.boxes import Box, box_shape
@@ -96,7 +95,7 @@ def draw_box(
 
 def fraction_bits(dtype: np.dtype[Any]) -> int:
     """How many bits follow the binary point in a float or complex dtype, bfloat16 too."""
-    return int(ml_dtypes.finfo(dtype).nmant)  # type: ignore[no-untyped-call, unused-ignore]
+    return 7 if is_bfloat16(dtype) else int(np.finfo(dtype).nmant)
 
 
 def _flat_indices(shape: tuple[int, ...], box: Box, start: int, stop: int) -> NDArray[np.uint64]:

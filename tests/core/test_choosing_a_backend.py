@@ -47,6 +47,6 @@ def test_emulation_loads_neither_mpi_nor_a_framework():
     program = """
 import sys, collectives, collectives.mpi, collectives.kernels, collectives.training, fakehccl
 fakehccl.run(lambda comm: comm.barrier(), 2)
-print([name for name in ("mpi4py", "torch", "mindspore", "pytest") if name in sys.modules])
+print(sorted({"mpi4py", "torch", "mindspore", "pytest", "ml_dtypes"} & sys.modules.keys()))
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True, timeout=60) == "[]\n"

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from ml_dtypes import bfloat16
 
 import collectives
 import fakehccl
@@ -35,7 +36,7 @@ def test_a_crashed_rank_stays_dead_if_the_program_catches_it():
     assert results[1] is collectives.PeerLostError
 
 
-@pytest.mark.parametrize("dtype", ["?", "i1", "u8", "f2", "bfloat16", "f4", "f8", "c8"])
+@pytest.mark.parametrize("dtype", ["?", "i1", "u8", "f2", bfloat16, "f4", "f8", "c8"])
 @pytest.mark.parametrize("form", ["all_gather", "iall_gather"])
 def test_corrupt_flips_one_bit_of_what_is_sent(dtype, form):
     x = np.arange(3).astype(dtype)

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from ml_dtypes import bfloat16
 
 import fakehccl
 from collectives import DeadlockError, MismatchError, Placeholder, Trace
@@ -127,7 +128,7 @@ def test_the_message_stays_short_when_every_replica_differs():
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float64", "complex64"])
+@pytest.mark.parametrize("dtype", ["float16", bfloat16, "float64", "complex64"])
 def test_replicas_may_differ_in_the_sign_of_zero_or_nan(comm, dtype):
     values = np.array([0.0, np.nan]).astype(dtype)
     x = ShardedArray.from_global(comm, -values if comm.rank else values, Layout(Mesh(2), [None]))

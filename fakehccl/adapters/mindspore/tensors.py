@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 from mindspore import Tensor, bfloat16
 
 from collectives.arrays import Array
-from collectives.dtypes import BFLOAT16
 from collectives.errors import UnsupportedError
 
 __tracebackhide__ = True
@@ -17,7 +17,7 @@ def to_array(tensor: Any) -> Array:
     if not hasattr(tensor, "asnumpy"):
         raise TypeError(f"a MindSpore collective takes a Tensor, not {type(tensor).__name__}")
     array: Array = tensor.asnumpy()
-    return array.view(BFLOAT16) if tensor.dtype == bfloat16 else array
+    return array.view(ml_dtypes.bfloat16) if tensor.dtype == bfloat16 else array
 
 
 def to_tensor(result: Any) -> Any:
