@@ -57,7 +57,7 @@ class MpiBackend(Backend):
             return
         # Nothing else is under way, so the call needs no place in a queue unless it must wait.
         self._require_usable()
-        job.last_call = call
+        job.last_call, job.polling_since = call, None
         channel.numbered += not call._follows
         phases = _collective(channel, self._options, call, channel.numbered, data, out)
         try:
@@ -98,7 +98,7 @@ class MpiBackend(Backend):
         # The first call on the new channel, so it works even if the parent is broken.
         options = self._options._replace(check=True)
         operation = Operation(channel, channel.collectives, call, options, _form(channel))
-        job.last_call = call
+        job.last_call, job.polling_since = call, None
         channel.collectives.push(operation)
         try:
             job.wait_for(operation)
@@ -135,7 +135,7 @@ class MpiBackend(Backend):
         self._require_usable()
         if channel.reason is not None:
             raise self._job.error_for(channel.reason, call)
-        self._job.last_call = call
+        self._job.last_call, self._job.polling_since = call, None
         peer = call.src if call.dst is None else call.dst
         if peer is None:
             lane = channel.collectives

@@ -45,6 +45,8 @@ class Job:
         self.thread = threading.get_ident()
         self.deadlocks = 0
         self.last_call: Call | None = None
+        self.polling_since: float | None = None
+        """The first poll since the last call. A rank that polls between calls is not waiting."""
         self.unwaited: dict[Operation, None] = {}
         self.channels: dict[bytes, Channel] = {}
         self.released: list[Channel] = []
@@ -109,10 +111,14 @@ class Job:
 
     def poll(self, operation: Operation) -> bool:
         self.require_own_thread()
+        if operation.is_done:  # to rest now would put off the timeout of a call polled beside it
+            return True
         serve_all()
         if not operation.is_done:
-            operation.first_polled = operation.first_polled or time.monotonic()
-            waited = time.monotonic() - operation.first_polled
+            now = time.monotonic()
+            operation.first_polled = operation.first_polled or now
+            self.polling_since = self.polling_since or now
+            waited = now - max(operation.first_polled, self.polling_since)
             self.watchdog.watch(operation, waited, is_blocked=False)
             pause(0)
         if operation.is_done:
@@ -120,7 +126,8 @@ class Job:
         return operation.is_done
 
     def error_for(self, reason: Any, call: Call) -> Exception:
-        return error_for(reason, self.rank, call, {n.failure.rank for n in self._lost.values()})
+        lost = {note.failure.rank for note in self._lost.values()}
+        return error_for(reason, self.rank, call, lost, lost.union(self._lost))
 
     def require_own_thread(self) -> None:
         if threading.get_ident() != self.thread:

@@ -133,14 +133,14 @@ class Rank:
         if self._scheduler.is_shuffled:
             self._scheduler.give_way(self.index)
         if rank in channel.gone:
-            raise error_for(channel.gone[rank], self.index, call, self.world.lost)
+            raise error_for(channel.gone[rank], self.index, call, self.world.lost, self.world.dead)
         self.last_call = call
         self.world.idle_polls = 0
         return Post(self, channel, rank, call, data, out)
 
     def _raise(self, post: Post, reason: Reason) -> None:
         self.leave(post.channel, post.rank, reason)
-        raise error_for(reason, self.index, post.call, self.world.lost)
+        raise error_for(reason, self.index, post.call, self.world.lost, self.world.dead)
 
     def is_caller(self) -> bool:
         scheduler = self._scheduler

@@ -47,6 +47,8 @@ class World:
         """In the order in which they failed."""
         self.lost: dict[int, None] = {}
         """The ranks whose failures were their own, not caused by a peer's."""
+        self.dead: dict[int, None] = {}
+        """Those, and the ranks that they took along."""
         self.shared: dict[object, Any] = {}
         """Room for what adapters keep for the whole run."""
         self.conditions: dict[Rank, Condition] = {}
@@ -85,7 +87,7 @@ class World:
 
     def record_failure(self, rank: Rank, failure: Failed) -> None:
         self.failed.append(rank)
-        self.lost[failure.rank] = None
+        self.lost[failure.rank] = self.dead[failure.rank] = self.dead[rank.index] = None
 
     def poll(self, rank: Rank, post: Post) -> None:
         """Let the others run once."""

@@ -107,6 +107,23 @@ def survivors_regroup_twice(comm):
 
 
 @raises(OSError, [3], "disk full")
+@raises(PeerLostError, [2], "rank 3 has failed")
+def survivors_regroup_without_a_rank_that_the_failure_took_along(comm):
+    if comm.rank == 3:
+        raise OSError("disk full")  # <- 3
+    if comm.rank == 2:
+        comm.recv(3, like=0)  # <- 2
+    alive = [0, 1, 2]
+    for _ in range(10):  # word of rank 2 may come after word from the other survivor
+        try:
+            assert comm.group(alive).all_reduce(1) == 2
+            return
+        except PeerLostError as error:
+            alive = [rank for rank in alive if rank not in error.ranks]
+    pytest.fail("rank 2 was never named")
+
+
+@raises(OSError, [3], "disk full")
 def survivors_abandon_their_works(comm):
     if comm.rank == 3:
         raise OSError("disk full")  # <- 3

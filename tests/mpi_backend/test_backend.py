@@ -95,6 +95,29 @@ def first_rank_is_always_last(comm):
     return len(comm._dispatcher.backend._job._mailbox._leaving)
 
 
+def polling_between_calls(comm):
+    handle = collectives.init(timeout=1)
+    stop = handle.irecv(1 - comm.rank, like=0)
+    for _ in range(60):
+        stop.done()
+        stop.done()
+        time.sleep(0.04)
+        comm.barrier()
+    comm.send(7, 1 - comm.rank)
+    return int(stop.wait())
+
+
+def polling_a_half_finished_call(comm):
+    if comm.rank:
+        return comm.recv(0, like=0)
+    work = collectives.init(timeout=0.2).isendrecv(0, 1, 1)
+    for _ in range(3000):
+        if work.done():
+            return work.wait()
+        time.sleep(0.001)
+    return "it never timed out"
+
+
 def run_scenarios(comm):
     scenarios = {
         "slow": lambda c: slow_rank(c, 600),
@@ -103,6 +126,8 @@ def run_scenarios(comm):
         "ordered": lambda c: collectives.init(ordered=bool(c.rank)).all_reduce(1.0),
         "refused": refused_unchecked,
         "thread": from_a_thread,
+        "polling between calls": polling_between_calls,
+        "polling half": polling_a_half_finished_call,
         "unread notes": first_rank_is_always_last,
     }
     return {name: outcome(program) for name, program in scenarios.items()}
@@ -127,6 +152,14 @@ def test_the_timeout_names_the_rank_that_is_busy(outcomes, scenario):
 
 def test_notes_do_not_pile_up_for_a_first_rank_that_never_waits(outcomes):
     assert outcomes[1]["unread notes"] <= 2
+
+
+def test_a_rank_that_polls_between_its_calls_is_not_waiting(outcomes):
+    assert [rank["polling between calls"] for rank in outcomes] == [7, 7]
+
+
+def test_polling_times_out_though_half_of_the_call_is_done(outcomes):
+    assert "past the timeout of 0.2 s" in outcomes[0]["polling half"]
 
 
 def test_ranks_must_agree_on_ordered(outcomes):
