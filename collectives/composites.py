@@ -44,14 +44,14 @@ def start_exchange(
     """A send, a receive or both. A half whose peer is None is skipped."""
     with dispatcher.turn(kind) as site:
         as_tag(tag)
-        transfers, sent = [], None
+        transfers = []
         if dst is not None:
-            sent = as_array(x, "x")
-            call = dispatcher.plan("send", sent, site, (dst, tag))
-            transfers.append(dispatcher.transfer(call, sent, None, is_blocking=is_blocking))
+            x = as_array(x, "x")
+            call = dispatcher.plan("send", x, site, (dst, tag))
+            transfers.append(dispatcher.transfer(call, x, None, is_blocking=is_blocking))
         if src is not None:
             call = dispatcher.plan("recv", _template(kind, x, like, out), site, (src, tag))
-            transfers.append(dispatcher.transfer(call, sent, out, is_blocking=is_blocking))
+            transfers.append(dispatcher.transfer(call, x, out, is_blocking=is_blocking))
         if not transfers:
             return PendingCall((), (), None)
         event = None

@@ -28,7 +28,7 @@ class Transfer:
     __slots__ = ("buffer", "call", "data", "gets", "gives", "out", "rank", "result", "target", "x")
 
     def __init__(self, call: Call, rank: int, x: Any, out: object) -> None:
-        """For `recv`, `x` is what the same `sendrecv` sends, or None."""
+        """For `recv`, `x` is that of the same `sendrecv`, or None."""
         kind, is_root = call.kind, call.root == rank
         self.call = call
         self.rank = rank

@@ -108,6 +108,15 @@ def test_a_refused_i_form_leaves_out_as_it_was(comm):
     assert out.tolist() == [0, 1, 2]
 
 
+@pytest.mark.ranks(3)
+def test_a_shift_in_place_leaves_x_readable_on_the_last_rank_too(comm):
+    x = np.arange(3.0) + comm.rank
+    work = comm.isendrecv(x, [1, 2, None][comm.rank], [None, 0, 1][comm.rank], out=x)
+    assert x.tolist() == [comm.rank, comm.rank + 1, comm.rank + 2]
+    work.wait()
+    assert x[0] == max(comm.rank - 1, 0)
+
+
 @pytest.mark.ranks(2)
 def test_out_may_be_anything_that_numpy_writes_through(comm):
     out = array.array("d", [0, 0])
