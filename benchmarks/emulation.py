@@ -73,10 +73,13 @@ def against_numpy() -> Figure:
         for array in arrays:
             array[...] = total
 
-    def in_place(comm: Communicator) -> None:
-        comm.all_reduce(arrays[comm.rank], out=arrays[comm.rank])
+    def program(comm: Communicator) -> list[float]:
+        own = arrays[comm.rank]
+        # From one call of rank 0's to its next, every other rank runs too.
+        bare = in_numpy if comm.rank == 0 else lambda: None
+        return median_seconds(lambda: comm.all_reduce(own, out=own), bare)
 
-    ours, bare = median_seconds(lambda: fakehccl.run(in_place, len(arrays)), in_numpy)
+    ours, bare = fakehccl.run(program, len(arrays))[0]
     return Figure("32 ranks, all-reduce of 4 MiB in place", ours / bare, "x bare numpy", 1.3)
 
 

@@ -11,7 +11,7 @@ from collectives.reduction import fold
 from collectives.transfer import cut
 
 # A large reduction goes through its arrays in pieces that stay in the processor's cache.
-_PIECE_BYTES = 1 << 17
+_PIECE_BYTES = 1 << 18
 
 
 def exchange(calls: Sequence[Call], data: Sequence[Any], outs: Sequence[Any]) -> None:

@@ -53,12 +53,18 @@ class Swapper:
 class PythonRandom(ProcessState):
     """The generator behind the functions of `random`."""
 
+    def __init__(self) -> None:
+        self._generator: Any = random.random.__self__  # type: ignore[attr-defined]
+        # Its fields in C. getstate would cost a third as much as a thread switch.
+        header, whole = object.__basicsize__, random.Random.__mro__[1].__basicsize__
+        self._memory = (ctypes.c_char * (whole - header)).from_address(id(self._generator) + header)
+
     def capture(self, installed: Any) -> Any:
-        state = random.getstate()
-        return installed if state == installed else state
+        raw = self._memory.raw, self._generator.gauss_next
+        return installed if installed and installed[0] == raw else (raw, random.getstate())
 
     def install(self, saved: Any) -> None:
-        random.setstate(saved)
+        random.setstate(saved[1])
 
 
 class WarningFilters(ProcessState):
