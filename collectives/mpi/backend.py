@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from typing import Any, NamedTuple
 
@@ -18,11 +19,9 @@ from collectives.mpi.checking import checked_message, explain_collective, finish
 from collectives.mpi.moves import move, move_message
 from collectives.mpi.progress import Operation, Phases, busy_lanes
 from collectives.mpi.unordered import mpi_can_reduce, reduce_unordered
+from collectives.mpi.waiting import POLLS_BEFORE_YIELDING, QUICK_POLLS
 
 __tracebackhide__ = True
-
-_QUICK_POLLS = range(100)
-_test_all = MPI.Request.Testall
 
 
 class Options(NamedTuple):
@@ -158,11 +157,14 @@ class MpiBackend(Backend):
 def _hurry(phases: Phases) -> list[MPI.Request] | None:
     """Go through phases while each completes promptly. Gives the requests of one that does not."""
     for requests in phases:
-        for _ in _QUICK_POLLS:
-            if _test_all(requests):
-                break
-        else:
-            return requests
+        polls = 0
+        for request in requests:  # one by one, as Testall costs several times as much
+            while not request.Test():
+                polls += 1
+                if polls > QUICK_POLLS:
+                    return requests
+                if polls > POLLS_BEFORE_YIELDING:
+                    os.sched_yield()
     return None
 
 

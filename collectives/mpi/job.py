@@ -19,7 +19,7 @@ from collectives.mpi.channel import WORLD, Channel
 from collectives.mpi.mailbox import Mailbox
 from collectives.mpi.moves import COLLECTIVE_TAG
 from collectives.mpi.progress import Operation, advance_all
-from collectives.mpi.waiting import SPINS, pause
+from collectives.mpi.waiting import POLLS_BEFORE_YIELDING, QUICK_POLLS, pause
 from collectives.mpi.watchdog import Watchdog
 from collectives.sites import call_site, format_site
 
@@ -88,9 +88,11 @@ class Job:
     def wait_for(self, operation: Operation) -> None:
         self.require_own_thread()
         self.unwaited.pop(operation, None)
-        for _ in range(SPINS):
+        for poll in range(QUICK_POLLS):
             if operation.is_done:
                 break
+            if poll >= POLLS_BEFORE_YIELDING:
+                os.sched_yield()
             advance_all()
         else:
             self._wait_patiently(operation)

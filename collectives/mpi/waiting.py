@@ -3,8 +3,10 @@
 import os
 import time
 
-# Enough to see a quick call through. After that the core may be what a peer is waiting for.
-SPINS = 40
+# Enough to see a quick call through, before the dearer loop that also reads the job's notes.
+QUICK_POLLS = 50
+# After so many, this core may be what a peer is waiting for.
+POLLS_BEFORE_YIELDING = 10
 _SECONDS_BEFORE_SLEEPING = 0.01
 _LONGEST_SLEEP = 0.005
 
