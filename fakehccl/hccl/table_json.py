@@ -119,6 +119,8 @@ def _explain(error: json.JSONDecodeError) -> str:
     position = error.pos
     if before.endswith(",") and after.startswith(("]", "}")):
         cause, position = "a trailing comma; remove it", len(before) - 1
+    elif "trailing comma" in error.msg:  # from Python 3.13, which points at the comma itself
+        cause = "a trailing comma; remove it"
     elif after.startswith(("//", "/*", "#")):
         cause = "a comment; remove it"
     elif after.startswith(("'", "\u201c", "\u201d", "\u2018")):

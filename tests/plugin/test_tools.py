@@ -1,5 +1,6 @@
 """Debuggers, coverage and xdist, with emulated ranks."""
 
+import sys
 import warnings
 
 import coverage
@@ -52,6 +53,8 @@ def test_breakpoint_steps_over_a_call(project):
     )
     # Rank 0 steps into the all-reduce; rank 1 then stops, and goes on; rank 0 has its result.
     keys = ["n", "p ('saw', comm.rank)", "c", "p ('saw', comm.rank, int(total))", "c"]
+    if sys.version_info >= (3, 13):  # pdb stops on the line of breakpoint() itself
+        keys.insert(0, "n")
     run = project.run(input="\n".join(keys) + "\n")
     assert "('saw', 1)" in run.output
     assert "('saw', 0, 41)" in run.output
