@@ -32,7 +32,12 @@ from fakehccl.launcher.outcome import (
     format_traceback,
     report,
 )
-from fakehccl.launcher.processes import adopt_orphans, kill_descendants, stopping_signals
+from fakehccl.launcher.processes import (
+    adopt_orphans,
+    handle_in_this_process,
+    kill_descendants,
+    stopping_signals,
+)
 from fakehccl.launcher.rank_modules import UserModules
 from fakehccl.launcher.rank_state import Attributes, Environ, WorkingDirectory
 from fakehccl.launcher.stand_ins import StandIns
@@ -78,8 +83,7 @@ class EmulatedLaunch(Launch):
         self._grace: threading.Timer | None = None
         self._last_signal = -_SECONDS_BETWEEN_SIGNALS
         self._signals = [*stopping_signals(), TIME_IS_UP]
-        for signum in self._signals:
-            signal.signal(signum, self._on_signal)
+        handle_in_this_process(self._signals, self._on_signal)
 
     def say(self, text: str) -> None:
         self._console.say_once(text)

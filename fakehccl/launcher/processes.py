@@ -4,6 +4,8 @@ import ctypes
 import os
 import signal
 import sys
+import threading
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 import psutil
@@ -17,6 +19,28 @@ def stopping_signals() -> list[signal.Signals]:
     """Those that end a job in good order. `nohup` has its way."""
     hears_hangup = signal.getsignal(signal.SIGHUP) != signal.SIG_IGN
     return [signal.SIGINT, signal.SIGTERM, *([signal.SIGHUP] if hears_hangup else [])]
+
+
+def handle_in_this_process(
+    signals: Sequence[signal.Signals], handler: Callable[[int, object], None]
+) -> None:
+    """A process forked from this one, such as a pool's worker, gets the earlier handlers."""
+    earlier = {signum: signal.signal(signum, handler) for signum in signals}
+    forking = threading.local()
+
+    def block() -> None:  # Python drops a signal that reaches a child before `restore` has run
+        forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, signals)
+
+    def unblock() -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, forking.mask)
+
+    def restore() -> None:
+        for signum in signals:
+            if signal.getsignal(signum) is handler:
+                signal.signal(signum, earlier[signum])
+        unblock()
+
+    os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=restore)
 
 
 def adopt_orphans() -> None:

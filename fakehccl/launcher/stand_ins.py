@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import multiprocessing
 import os
 import signal
 import sys
@@ -19,6 +20,8 @@ from fakehccl.launcher.user_code import UserCode
 from fakehccl.runtime.rank import Rank, current_rank
 
 __tracebackhide__ = True
+
+_LONGEST_NAP = 0.1  # a rank can be unwound only between naps
 
 
 class StandIns:
@@ -44,6 +47,9 @@ class StandIns:
         self._exit = _replace(os, "_exit", self.exit)
         self._signal = _replace(signal, "signal", self.signal)
         self._get_logger = _replace(logging, "getLogger", self.get_logger)
+        self._set_start_method = _replace(
+            multiprocessing, "set_start_method", self.set_start_method
+        )
 
     def enter_rank(self, rank: int) -> None:
         """Called on the rank's thread, before its script."""
@@ -67,11 +73,13 @@ class StandIns:
 
     def sleep(self, seconds: float, /) -> None:
         """Let the other ranks run meanwhile: this one may be polling for what they will write."""
-        # A library may sleep as often as the clock dictates, and a seed would no longer replay.
-        if (rank := self._rank()) is not None and self._user_code.is_calling() and seconds >= 0:
+        if (rank := self._rank()) is not None and seconds >= 0:
             wake_time = time.monotonic() + seconds
-            rank.world.pause(rank)
-            seconds = max(wake_time - time.monotonic(), 0)
+            # A library may sleep as often as the clock dictates, and a seed would no longer replay.
+            if self._user_code.is_calling():
+                rank.world.pause(rank)
+            while (seconds := max(wake_time - time.monotonic(), 0)) > _LONGEST_NAP:
+                self._sleep(_LONGEST_NAP)
         self._sleep(seconds)
 
     def exit(self, status: int) -> None:
@@ -92,6 +100,13 @@ class StandIns:
         if self._user_code.is_calling():
             self.loggers.follow(logger)
         return logger
+
+    def set_start_method(self, method: str | None, force: bool = False) -> None:
+        """Python allows one call in a process, and so each rank may make one."""
+        if (rank := self._rank()) is not None:
+            force = force or multiprocessing not in rank.local
+            rank.local[multiprocessing] = method
+        self._set_start_method(method, force)
 
     def _write(self, stream: int, data: bytes) -> None:
         try:

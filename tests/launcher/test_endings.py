@@ -4,6 +4,7 @@ import os
 import pty
 import re
 import signal
+import sys
 import time
 
 import pytest
@@ -140,6 +141,12 @@ IN_PYTHON = "all(True for _ in iter(int, 1))"
 HOLDING_THE_GIL = "sum(range(10**15))"
 
 
+def test_timeout_unwinds_an_emulated_rank_that_sleeps(tmp_path):
+    done = launch_until_timeout(tmp_path, stuck_job("time.sleep(600)"))
+    assert done.returncode == 124
+    assert by_rank(done.stdout)[2] == ["ready", "cleaned up"]
+
+
 @on_both_backends
 def test_timeout_shows_where_each_rank_was(tmp_path, backend):
     done = launch_until_timeout(tmp_path, stuck_job(IN_PYTHON), backend=backend)
@@ -262,6 +269,10 @@ def test_a_debugger_prompts_on_a_terminal_and_quitting_it_ends_the_job(tmp_path,
                 screen += os.read(ours, 4096)
             os.write(ours, command)
         assert screen == b"p secret * 2\r\n[rank 1] 202\r\n[rank 1] (Pdb) "
+        last_words = "fakehccl: the debugger was quit on rank 1\n"
+        if sys.version_info >= (3, 14):  # pdb asks whether to quit, and then calls sys.exit(1)
+            os.write(ours, b"y\n")
+            last_words = "fakehccl: rank 1 of 2 failed with status 1\n"
         assert process.wait(60) == 1
-        assert process.stderr.read().startswith("fakehccl: the debugger was quit on rank 1\n")
+        assert process.stderr.read().startswith(last_words)
     os.close(ours)

@@ -1,6 +1,7 @@
 """Emulated ranks share a process, and a script written for processes must not notice."""
 
 import os
+import signal
 
 from tests.launcher.support import answers, by_rank, launch, run, write
 
@@ -137,3 +138,33 @@ def test_a_script_saved_on_windows_or_in_another_encoding_runs(tmp_path):
     (tmp_path / "bom.py").write_bytes(b"\xef\xbb\xbfprint(ord('\xc3\xa9'))\r\n")
     (tmp_path / "latin.py").write_bytes(b"# coding: latin-1\nprint(ord('\xe9'))")
     assert [answers(run(tmp_path, "-n", 1, name)) for name in ("bom.py", "latin.py")] == [[233]] * 2
+
+
+def test_a_process_that_a_rank_forks_can_be_terminated(tmp_path):
+    source = """
+        import multiprocessing
+        statuses = []
+        for delay in (0, 0.1):
+            child = multiprocessing.get_context("fork").Process(target=time.sleep, args=[20])
+            child.start()
+            if delay:
+                time.sleep(delay)
+            child.terminate()
+            child.join()
+            statuses.append(child.exitcode)
+        print(statuses)
+    """
+    done = launch(tmp_path, source, n=2)
+    assert (answers(done), done.stderr) == ([[-signal.SIGTERM] * 2] * 2, "")
+
+
+def test_each_rank_may_set_the_start_method_once(tmp_path):
+    source = """
+        import multiprocessing
+        multiprocessing.set_start_method("spawn")
+        try:
+            multiprocessing.set_start_method("fork")
+        except RuntimeError as error:
+            print(json.dumps([multiprocessing.get_start_method(), str(error)]))
+    """
+    assert answers(launch(tmp_path, source)) == [["spawn", "context has already been set"]] * 3
