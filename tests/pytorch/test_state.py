@@ -195,6 +195,20 @@ def test_one_rank_may_profile_and_a_second_is_refused():
         emulate(lambda rank: program(rank, [0, 1]), 2)
 
 
+def test_one_rank_may_define_a_custom_op_and_a_second_is_refused():
+    def program(name):
+        @torch.library.custom_op(f"ranks::{name}", mutates_args=())
+        def twice(x: torch.Tensor) -> torch.Tensor:
+            return 2 * x
+
+        dist.barrier()
+        return twice(torch.ones(())).item()
+
+    assert emulate(lambda rank: program(f"twice{rank}"), 2) == [2, 2]
+    with pytest.raises(collectives.UnsupportedError, match=r"ranks::twice, .* installed package"):
+        emulate(lambda rank: program("twice"), 2)
+
+
 def test_every_private_name_exists():
     tables = [*private.GROUP_STATE, *private.MODE_FLAGS, *private.MODULE_HOOKS]
     names = [*tables, *private.CLEAR_DTENSOR_CACHES, *vars(private).values()]

@@ -151,6 +151,7 @@ nccl_timeout = Name(_C10D, "default_pg_nccl_timeout")
 isolate_group_registry = Name("torch._C._distributed_c10d", "_set_thread_isolation_mode")
 set_rank_in_logs = Name("torch._C._distributed_c10d", "_set_global_rank")
 prepare_profiler = Name("torch.autograd.profiler", "profile._prepare_trace")
+open_op_library = Name("torch._library.custom_ops", "get_library_allowing_overwrite")
 new_world = Name(_C10D, "_World")
 
 GROUP_STATE: dict[Name, Callable[[], object]] = {

@@ -10,8 +10,7 @@ import collectives
 from collectives.adapters.torch import private, stores
 from collectives.adapters.torch.group import NAME
 from fakehccl import backend
-from fakehccl.adapters.torch import caches, store
-from fakehccl.runtime.rank import current_rank
+from fakehccl.adapters.torch import caches, exclusive, store
 
 __tracebackhide__ = True
 
@@ -44,7 +43,8 @@ def _patch() -> ExitStack:
         stack.enter_context(private.rendezvous.replaced(_rendezvous))
         stack.enter_context(private.nccl_timeout.replaced(dist.default_pg_timeout))
         stack.enter_context(_monitored_barrier.replaced(_plain_barrier))
-        stack.enter_context(private.prepare_profiler.replaced(_one_rank(private.prepare_profiler)))
+        stack.enter_context(exclusive.profiler())
+        stack.enter_context(exclusive.custom_ops())
         stack.enter_context(caches.meshes_by_rank())
         stack.enter_context(caches.compiled_code_by_rank())
         private.isolate_group_registry(True)
@@ -77,18 +77,3 @@ def _as_hccl(create: Callable[..., Any]) -> Callable[..., Any]:
 def _plain_barrier(group: Any = None, timeout: object = None, wait_all_ranks: bool = False) -> None:
     """Torch keeps `monitored_barrier` for gloo. Any barrier of ours names absent ranks."""
     dist.barrier(group)
-
-
-def _one_rank(prepare_profiler: private.Name) -> Callable[[object], None]:
-    prepare = prepare_profiler.get()
-
-    def prepare_on_one_rank(profiler: object) -> None:
-        rank = current_rank.get()
-        if rank is not None and rank.world.shared.setdefault(prepare_profiler, rank) is not rank:
-            raise collectives.UnsupportedError(
-                "torch's profiler crashes if two threads use it, and emulated ranks are threads; "
-                "profile on one rank only, or run on MPI"
-            )
-        prepare(profiler)
-
-    return prepare_on_one_rank
