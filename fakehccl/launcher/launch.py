@@ -53,9 +53,10 @@ class Launch(ABC):
 
     def start_ranks(self, size: int, body: Callable[[int], object]) -> None:
         """Run `body(rank)` on emulated ranks, each with the script loaded as `spawn` loads it."""
+        flags = "-n and --backend mpi" if self.backend == "mpi" else "-n"
         raise UnsupportedError(
             "this script starts its own ranks, but it already runs as one; "
-            "leave out -n, and `fakehccl run` runs it once"
+            f"leave out {flags}, and `fakehccl run` runs it once and emulates them"
         )
 
     def generator_seed(self, rank: int) -> int | None:

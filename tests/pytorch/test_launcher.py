@@ -138,6 +138,26 @@ def test_spawn_starts_emulated_ranks(script):
     assert output(fakehccl_run(path)) == "[9.0, 9.0, 9.0] [] False\n" * 2
 
 
+def test_what_only_a_forked_process_could_inherit_is_refused(script):
+    path = script("""
+        import torch.multiprocessing as mp
+        mp.start_processes(lambda rank: None, nprocs=2, start_method="fork")
+    """)
+    done = fakehccl_run(path)
+    assert done.returncode == 1
+    assert "pass a module-level function" in done.stderr
+
+
+def test_each_rank_may_set_what_a_process_sets_only_once(script):
+    path = script("""
+        import torch, torch.multiprocessing as mp
+        torch.set_num_interop_threads(3)
+        mp.set_start_method("spawn")
+        print(torch.get_num_interop_threads(), mp.get_start_method())
+    """)
+    assert output(fakehccl_run("-n", 2, path)).count("3 spawn") == 2
+
+
 SPAWNS_TOO_FEW = """
     import torch.distributed as dist, torch.multiprocessing as mp
 
@@ -151,7 +171,15 @@ SPAWNS_TOO_FEW = """
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [((), "rank 1 of 4, but it runs as rank 1 of 2"), (("-n", 2), "leave out -n")],
+    [
+        ((), "rank 1 of 4, but it runs as rank 1 of 2"),
+        (("-n", 2), "leave out -n, and"),
+        pytest.param(
+            ("-n", 1, "--backend", "mpi"),
+            "leave out -n and --backend mpi",
+            marks=pytest.mark.launches_mpi,
+        ),
+    ],
 )
 def test_a_wrong_count_of_ranks_is_explained(script, options, message):
     done = fakehccl_run(*options, script(SPAWNS_TOO_FEW))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import TYPE_CHECKING
 
 import torch
@@ -38,10 +38,23 @@ def serve(launch: Launch) -> Iterator[None]:
         launch.at_script_end.append(finish_groups)
         if not is_mpi:
             stack.enter_context(Name("torch.distributed", "TCPStore").replaced(InMemoryTCPStore))
+            stack.enter_context(_repeatable_interop_threads())
             _isolate_ranks(launch)
         elif (seed := launch.generator_seed(collectives.init().rank)) is not None:
             torch.default_generator.manual_seed(seed)
         yield
+
+
+def _repeatable_interop_threads() -> AbstractContextManager[None]:
+    """Torch takes this count only once in a process, and every rank will give it."""
+    name = Name("torch", "set_num_interop_threads")
+    set_count = name.get()
+
+    def set_if_new(count: int, /) -> None:
+        if count != torch.get_num_interop_threads():
+            set_count(count)
+
+    return name.replaced(set_if_new)
 
 
 def _isolate_ranks(launch: Launch) -> None:

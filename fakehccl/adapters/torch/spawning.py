@@ -12,6 +12,7 @@ import torch
 from torch.multiprocessing.spawn import ProcessContext
 
 from collectives.adapters.torch.private import Name
+from collectives.errors import UnsupportedError
 
 if TYPE_CHECKING:
     from fakehccl.launcher.launch import Launch
@@ -31,7 +32,15 @@ def spawning_ranks(launch: Launch) -> Iterator[None]:
         daemon: bool = False,
         start_method: str = "spawn",
     ) -> ProcessContext | None:
-        parcel = _Parcel((fn, args))
+        try:
+            parcel = _Parcel((fn, args))
+        except (pickle.PicklingError, AttributeError, TypeError) as error:
+            if start_method != "fork":  # torch would fail in the same way
+                raise
+            raise UnsupportedError(
+                "emulated ranks start as spawned processes do, even with start_method='fork' "
+                f"({error}); pass a module-level function, and arguments that can be pickled"
+            ) from None
 
         def body(rank: int) -> None:
             own_fn, own_args = parcel.open()
