@@ -2,19 +2,19 @@
 
 from collections.abc import Sequence
 
-import ml_dtypes
 import numpy as np
 import torch
 
 from collectives.adapters.torch import private
 from collectives.arrays import Array
+from collectives.dtypes import bfloat16
 from collectives.errors import UnsupportedError
 
 _NUMPY_NAMES = "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 float32 float64"
 _DTYPES = {
     getattr(torch, name): np.dtype(name)
     for name in [*_NUMPY_NAMES.split(), "complex64", "complex128"]
-} | {torch.bfloat16: np.dtype(ml_dtypes.bfloat16)}
+}
 
 
 class _Memory:
@@ -40,7 +40,7 @@ def view(tensor: torch.Tensor, *, reduces: bool, writes: bool) -> Array:
     """An array over the tensor's memory, or a refusal that says why there can be none."""
     tensor = private.awaited(tensor)
     _require_plain(tensor)
-    dtype = _DTYPES.get(tensor.dtype)
+    dtype = bfloat16() if tensor.dtype == torch.bfloat16 else _DTYPES.get(tensor.dtype)
     if dtype is None:
         if reduces:
             raise UnsupportedError(f"hccl cannot reduce {tensor.dtype}; convert it to a wider type")
