@@ -84,7 +84,7 @@ class Injector:
 def _flip_bit(flat: Array) -> None:
     """Change the first element by so much that no rounding hides it."""
     if flat.dtype.kind in "biu":
-        raw_bits(flat)[0] ^= 1
+        raw_bits(flat)[:1] ^= 1
     else:
         real = flat[:1].view(flat.real.dtype) if flat.dtype.kind == "c" else flat[:1]
         if real.itemsize > 8:  # where a long double keeps its exponent depends on the processor
