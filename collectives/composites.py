@@ -10,11 +10,9 @@ import numpy as np
 from collectives.arguments import as_integer, as_members, as_rank, as_tag
 from collectives.arrays import Array, as_array
 from collectives.backend import Work
-from collectives.call import Call
 from collectives.dispatch import Dispatcher, timed
 from collectives.placeholder import Placeholder
 from collectives.transfer import Transfer
-from collectives.watchers import Event
 from collectives.works import PendingCall
 
 __tracebackhide__ = True
@@ -93,7 +91,9 @@ def all_to_all_asking_sizes(
     else:
         lengths = whole.send_sizes or (whole.shape[whole.axis] // size,) * size
     with timed(event):
-        recv_sizes = _step(dispatcher, whole, "all_to_all", np.array(lengths), (0, 0, None, None))
+        recv_sizes = dispatcher.run_part(
+            whole, "all_to_all", np.array(lengths), (0, 0, None, None), is_first=True
+        )
         with dispatcher.turn("all_to_all"):
             call = dispatcher.plan("all_to_all", array, site, (*axes, whole.send_sizes, recv_sizes))
             transfer = dispatcher.transfer(
@@ -113,9 +113,10 @@ def broadcast_object(dispatcher: Dispatcher, obj: object, root: object) -> Any:
         payload = _pickled(obj if backend.rank == root else None)
         event = dispatcher.announce(whole)
     with timed(event):
-        length = int(_step(dispatcher, whole, "broadcast", np.array(payload.size), (root,)))
+        own = np.array(payload.size)
+        length = int(dispatcher.run_part(whole, "broadcast", own, (root,), is_first=True))
         template = payload if backend.rank == root else Placeholder(length, np.uint8)
-        return pickle.loads(_last_step(dispatcher, whole, "broadcast", template, (root,), event))
+        return pickle.loads(dispatcher.run_part(whole, "broadcast", template, (root,), event))
 
 
 def all_gather_object(dispatcher: Dispatcher, obj: object) -> list[Any]:
@@ -125,8 +126,9 @@ def all_gather_object(dispatcher: Dispatcher, obj: object) -> list[Any]:
         payload = _pickled(obj)
         event = dispatcher.announce(whole)
     with timed(event):
-        sizes = _step(dispatcher, whole, "all_gather", np.array(payload.size), (0, None))
-        joined = _last_step(dispatcher, whole, "all_gather", payload, (0, sizes), event)
+        own = np.array(payload.size)
+        sizes = dispatcher.run_part(whole, "all_gather", own, (0, None), is_first=True)
+        joined = dispatcher.run_part(whole, "all_gather", payload, (0, sizes), event)
         return [pickle.loads(part.data) for part in np.split(joined, np.cumsum(sizes[:-1]))]
 
 
@@ -137,26 +139,6 @@ def _pickled(obj: object) -> Array:
         raise TypeError(
             f"obj={reprlib.repr(obj)} cannot be pickled ({error}); send plain data instead"
         ) from None
-
-
-def _step(
-    dispatcher: Dispatcher, whole: Call, kind: str, x: Array, args: tuple[object, ...]
-) -> Any:
-    """The handshake that begins `whole`. Watchers do not see it."""
-    call = replace(dispatcher.plan(kind, x, whole.site, args), _whole=whole)
-    return dispatcher.run_step(Transfer(call, dispatcher.backend.rank, x, None), None)
-
-
-def _last_step(
-    dispatcher: Dispatcher,
-    whole: Call,
-    kind: str,
-    x: object,
-    args: tuple[object, ...],
-    event: Event | None,
-) -> Any:
-    call = replace(dispatcher.plan(kind, x, whole.site, args), _whole=whole, _follows=True)
-    return dispatcher.run_step(Transfer(call, dispatcher.backend.rank, x, None), event)
 
 
 def group(dispatcher: Dispatcher, ranks: object) -> Dispatcher:

@@ -6,6 +6,7 @@ import itertools
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -144,6 +145,20 @@ class Dispatcher:
         _load(transfer, event)
         self.backend.run(transfer.call, transfer.data, transfer.buffer)
         return transfer.unload(event)
+
+    def run_part(
+        self,
+        whole: Call,
+        kind: str,
+        x: object,
+        args: tuple[object, ...],
+        event: Event | None = None,
+        *,
+        is_first: bool = False,
+    ) -> Any:
+        """A step of `whole`. Only the first is numbered, and watchers see only one with `event`."""
+        call = replace(self.plan(kind, x, whole.site, args), _whole=whole, _follows=not is_first)
+        return self.run_step(Transfer(call, self.backend.rank, x, None), event)
 
     def start_steps(self, transfers: Sequence[Transfer], event: Event | None) -> Work[Any]:
         works = []

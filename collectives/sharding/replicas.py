@@ -2,7 +2,6 @@
 
 import hashlib
 from collections import defaultdict
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,6 @@ from collectives.sharding.boxes import Box, box_shape, format_box, global_index
 from collectives.sharding.layout import Layout
 from collectives.sharding.shards import Local
 from collectives.sites import call_site, format_site
-from collectives.transfer import Transfer
 from collectives.wording import format_ranks
 
 __tracebackhide__ = True
@@ -89,8 +87,7 @@ def _handshake(comm: Communicator, kind: str, x: Local | None, *args: object) ->
     dispatcher = comm._dispatcher
     with dispatcher.turn("to_global") as site:
         whole = dispatcher.bare_call("to_global", site)
-        step = replace(dispatcher.plan(kind, x, site, args), _whole=whole, _follows=True)
-    result: NDArray[Any] = dispatcher.run_step(Transfer(step, comm.rank, x, None), None)
+    result: NDArray[Any] = dispatcher.run_part(whole, kind, x, args)
     return result
 
 

@@ -6,7 +6,6 @@ from dataclasses import replace
 import numpy as np
 
 from collectives import Communicator, MismatchError
-from collectives.dispatch import Dispatcher
 from collectives.sites import call_site
 from collectives.transfer import Transfer
 from collectives.wording import format_table, group_rows
@@ -16,15 +15,16 @@ __tracebackhide__ = True
 
 def check_same_name(comm: Communicator, name: str) -> None:
     """Raise on every member of a new group unless all call it `name`. No watcher sees this."""
-    unwatched, site = Dispatcher(comm._dispatcher.backend), call_site()
-    if unwatched.backend._is_dry or comm.size == 1:
+    unwatched, site = comm._unwatched(), call_site()
+    dispatcher = unwatched._dispatcher
+    if dispatcher.backend._is_dry or comm.size == 1:
         return
     # The highest and lowest checksum: gathering the names would be quadratic in the size.
     own = np.array([1, -1], np.int64) * zlib.crc32(name.encode())
-    step = replace(unwatched.plan("all_reduce", own, site, ("max",)), _follows=True)
-    if unwatched.run_step(Transfer(step, comm.rank, own, None), None).sum() == 0:
+    step = replace(dispatcher.plan("all_reduce", own, site, ("max",)), _follows=True)
+    if dispatcher.run_step(Transfer(step, comm.rank, own, None), None).sum() == 0:
         return
-    rows = Communicator._over(unwatched).all_gather_object((f"create_group({name!r})", site))
+    rows = unwatched.all_gather_object((f"create_group({name!r})", site))
     comm.close()
     table = format_table(group_rows(zip(comm.world_ranks, rows, strict=True)))
     raise MismatchError(
