@@ -6,11 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from collectives.dtypes import NUMPY_DTYPES, USE_SUPPORTED, as_dtype, is_supported, native
+from collectives.dtypes import NUMPY_DTYPES, USE_SUPPORTED, is_supported, native
 from collectives.placeholder import Placeholder
 from collectives.wording import format_array
 
-__all__ = ["Array", "as_array", "as_dtype", "as_target", "raw_bits"]
 __tracebackhide__ = True
 
 Array = NDArray[Any]

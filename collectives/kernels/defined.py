@@ -7,10 +7,11 @@ from typing import Any, TypeVar
 
 from numpy.typing import DTypeLike
 
+from collectives.arrays import Array
 from collectives.dtypes import as_dtype
 from collectives.kernels.kernel import Kernel
 from collectives.kernels.notation import Notation
-from collectives.kernels.operation import Array, DType, Operation
+from collectives.kernels.operation import DType, Operation
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 

@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from collectives.arrays import Array
 from collectives.kernels.kernel import kernel
 from collectives.kernels.notation import read_rule
-from collectives.kernels.operation import Array, Operation, unbroadcast
+from collectives.kernels.operation import Operation, unbroadcast
 from collectives.kernels.rule import Rule, Shape
 
 

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from collectives.arrays import Array
 from collectives.communicator import Communicator
 from collectives.kernels.choice import choose, follow
 from collectives.kernels.operands import Operand, bring, held
-from collectives.kernels.operation import Array, Operation, RankBoxes, is_floating, likely_dtype
+from collectives.kernels.operation import Operation, RankBoxes, is_floating, likely_dtype
 from collectives.kernels.shards import Spec, compute, compute_all, laid_out
 from collectives.kernels.solver import KernelLayouts, cuts_of, layout_of, solve
 from collectives.kernels.strategy import as_strategy

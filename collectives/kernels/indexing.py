@@ -7,10 +7,11 @@ from typing import Literal
 import numpy as np
 
 from collectives.arguments import as_integer
+from collectives.arrays import Array
 from collectives.kernels.kernel import kernel
 from collectives.kernels.manual_split import RowBlocks, manual_rule, read_split
 from collectives.kernels.notation import numbered, read_rule
-from collectives.kernels.operation import Array, DType, Operation, RankBoxes, widened
+from collectives.kernels.operation import DType, Operation, RankBoxes, widened
 from collectives.kernels.rule import Shape
 
 

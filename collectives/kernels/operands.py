@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from collectives.arrays import as_array
+from collectives.arrays import Array, as_array
 from collectives.communicator import Communicator
 from collectives.kernels.choice import Held
-from collectives.kernels.operation import Array, is_floating
+from collectives.kernels.operation import is_floating
 from collectives.kernels.shards import laid_out
 from collectives.placeholder import Placeholder
 from collectives.sharding.array import ShardedArray

@@ -5,13 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from collectives.arrays import Array
 from collectives.dtypes import is_bfloat16
 from collectives.kernels.rule import Rule
 from collectives.sharding.boxes import Box
 
-Array = NDArray[Any]
 DType = np.dtype[Any]
 
 

@@ -2,9 +2,10 @@
 
 from dataclasses import replace
 
+from collectives.arrays import Array
 from collectives.kernels.kernel import kernel
 from collectives.kernels.notation import read_rule
-from collectives.kernels.operation import Array, Operation, unbroadcast
+from collectives.kernels.operation import Operation, unbroadcast
 from collectives.kernels.rule import Shape
 
 

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from collectives.arrays import Array
 from collectives.kernels.kernel import kernel
 from collectives.kernels.notation import numbered, read_rule
 from collectives.kernels.operation import (
-    Array,
     Operation,
     checked_dims,
     inexact_dtype,

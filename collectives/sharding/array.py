@@ -7,8 +7,9 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from collectives.arguments import as_rank
-from collectives.arrays import as_array, as_dtype
+from collectives.arrays import as_array
 from collectives.communicator import Communicator
+from collectives.dtypes import as_dtype
 from collectives.placeholder import Placeholder
 from collectives.sharding.boxes import box_shape, format_box
 from collectives.sharding.errors import LayoutError

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from collectives.kernels.operation import Array, is_floating, widened
+from collectives.arrays import Array
+from collectives.kernels.operation import is_floating, widened
 from collectives.kernels.shards import laid_out
 from collectives.placeholder import Placeholder
 from collectives.sharding.array import ShardedArray

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from collectives.arrays import as_dtype
+from collectives.dtypes import as_dtype
 from collectives.sharding import (
     Layout,
     LayoutError,

@@ -11,8 +11,9 @@ from numpy.typing import ArrayLike
 
 import fakehccl
 from collectives import Communicator
+from collectives.arrays import Array
 from collectives.kernels import Kernel
-from collectives.kernels.operation import Array, Operation, RankBoxes, is_floating, likely_dtype
+from collectives.kernels.operation import Operation, RankBoxes, is_floating, likely_dtype
 from collectives.kernels.rule import Rule, Shape, Strategy
 from collectives.kernels.shards import read_only
 from collectives.sharding.array import replicated
