@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from collectives.kernels.rule import Rule, Shape, Strategy, Term
 from collectives.kernels.solver import Cut, KernelLayouts, arrange, cuts_of, layout_of, solve
-from collectives.kernels.strategy import checked_cuts, valid_strategies
+from collectives.kernels.strategy import valid_cuts
 from collectives.sharding.layout import Layout
 from collectives.sharding.mesh import Mesh
 from collectives.sharding.plan import plan_redistribution
@@ -91,7 +91,7 @@ def _candidates(
             total += size * lacking * held[index].itemsize
         return total
 
-    every = [checked_cuts(rule, strategy, size) for strategy in valid_strategies(rule, size)]
+    every = list(valid_cuts(rule, size))
     every.sort(key=lambda cuts: (math.prod(cuts.values()), *cuts.values()), reverse=True)
     return ((floor(cuts), place, rule.strategy_of(cuts)) for place, cuts in enumerate(every))
 

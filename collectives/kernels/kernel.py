@@ -12,7 +12,7 @@ from collectives.kernels.operands import as_operands, shared_communicator
 from collectives.kernels.operation import Operation
 from collectives.kernels.rule import Shape, Strategy
 from collectives.kernels.solver import KernelLayouts, solve
-from collectives.kernels.strategy import as_strategy, valid_strategies
+from collectives.kernels.strategy import as_strategy, valid_cuts
 from collectives.sharding.array import ShardedArray
 from collectives.sharding.errors import as_shape, as_tuple
 
@@ -69,7 +69,8 @@ class Kernel:
         self, shapes: Iterable[Iterable[int]], size: int, **attrs: Any
     ) -> list[Strategy]:
         """Return every valid strategy for inputs of `shapes` on `size` ranks."""
-        return valid_strategies(self._operation(shapes, attrs).rule, _checked_size(size))
+        rule = self._operation(shapes, attrs).rule
+        return [rule.strategy_of(cuts) for cuts in valid_cuts(rule, _checked_size(size))]
 
     def __repr__(self) -> str:
         return f"<kernel {self.__name__}>"

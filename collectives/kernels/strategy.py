@@ -34,7 +34,7 @@ def as_strategy(rule: Rule, given: Any) -> Strategy:
 def checked_cuts(rule: Rule, strategy: Strategy, size: int) -> dict[str, int]:
     """Return each factor's number of pieces, in the mesh's order, or raise StrategyError."""
     rule.check_more(strategy, size)
-    cuts = _cuts_by_factor(rule, strategy)
+    cuts = cuts_by_factor(rule, strategy)
     for factor, cut in cuts.items():
         if reason := _why_indivisible(rule, factor, cut):
             raise rule.refusal(strategy, reason)
@@ -43,17 +43,14 @@ def checked_cuts(rule: Rule, strategy: Strategy, size: int) -> dict[str, int]:
     return cuts
 
 
-def valid_strategies(rule: Rule, size: int) -> list[Strategy]:
-    """Every strategy that `checked_cuts` accepts, from the least cut to the most."""
-    found = []
+def valid_cuts(rule: Rule, size: int) -> Iterator[dict[str, int]]:
+    """What `checked_cuts` gives for each strategy that it accepts, from least cut to most."""
     for cuts in _candidates(rule, rule.factors, size):
-        strategy = rule.strategy_of(cuts)
         try:
-            checked_cuts(rule, strategy, size)
+            checked_cuts(rule, rule.strategy_of(cuts), size)
         except StrategyError:
             continue
-        found.append(strategy)
-    return found
+        yield cuts
 
 
 def why_unfit(cuts: list[int], size: int) -> str | None:
@@ -67,7 +64,8 @@ def why_unfit(cuts: list[int], size: int) -> str | None:
     return f"it needs {needed} ranks ({product}), which does not divide the communicator's {size}"
 
 
-def _cuts_by_factor(rule: Rule, strategy: Strategy) -> dict[str, int]:
+def cuts_by_factor(rule: Rule, strategy: Strategy) -> dict[str, int]:
+    """Each factor's number of pieces, in the mesh's order, once all its dims agree."""
     whole = dict(rule.whole)
     first: dict[str, tuple[int, str]] = {}
     for term, cuts in zip(rule.inputs, strategy, strict=True):

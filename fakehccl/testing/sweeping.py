@@ -16,6 +16,7 @@ from collectives.kernels import Kernel
 from collectives.kernels.operation import Operation, RankBoxes, is_floating, likely_dtype
 from collectives.kernels.rule import Rule, Shape, Strategy
 from collectives.kernels.shards import read_only
+from collectives.kernels.strategy import cuts_by_factor
 from collectives.sharding.array import replicated
 from collectives.training import Tape
 from collectives.wording import join_words
@@ -181,13 +182,7 @@ def _verdict(rule: Rule, strategy: Strategy, what: str, difference: str) -> str:
 
 
 def _cut_factors(rule: Rule, strategy: Strategy) -> list[str]:
-    cut = {
-        factor
-        for term, cuts in zip(rule.inputs, strategy, strict=True)
-        for factor, count in zip(term.factors, cuts, strict=True)
-        if count > 1
-    }
-    return [factor for factor in rule.factors if factor in cut]
+    return [factor for factor, count in cuts_by_factor(rule, strategy).items() if count > 1]
 
 
 def _warn_of_uncut(rule: Rule, strategies: Sequence[Strategy], size: int) -> None:
