@@ -1,6 +1,6 @@
 """The parts that error messages are made of: lists of ranks, and tables of what they did."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -58,6 +58,19 @@ def join_words(words: Sequence[str]) -> str:
 
 def shorten(text: str, length: int = _LONGEST_TEXT) -> str:
     return text if len(text) <= length else text[: length - 3] + "..."
+
+
+def format_columns(rows: Sequence[Sequence[str]], numeric: Container[int] = ()) -> str:
+    """Rows in columns as wide as their widest cell. The `numeric` ones are flush right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = (
+        "  ".join(
+            cell.rjust(width) if column in numeric else cell.ljust(width)
+            for column, (cell, width) in enumerate(zip(row, widths, strict=True))
+        )
+        for row in rows
+    )
+    return "\n".join(line.rstrip() for line in lines)
 
 
 def group_rows(rows: Iterable[tuple[int, Row]]) -> dict[Row, list[int]]:

@@ -11,6 +11,7 @@ from collectives.sharding.array import ShardedArray
 from collectives.sharding.layout import Layout
 from collectives.sharding.parameter import Parameter
 from collectives.sharding.watching import Move, Watcher
+from collectives.wording import format_columns
 
 
 @dataclass(frozen=True)
@@ -61,8 +62,7 @@ class LayoutReport(Watcher):
 
     def __str__(self) -> str:
         rows = [("name", "kind", "shape", "device matrix", "tensor map", "slice"), *map(_row, self)]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+        return format_columns(rows)
 
     def _notice(self, event: object) -> None:
         if isinstance(event, Move) and event.source in self._computed:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from collectives.timeline.reading import Timeline
 from collectives.timeline.records import DONE, Record
-from collectives.wording import format_ranks, shorten
+from collectives.wording import format_columns, format_ranks, shorten
 from fakehccl.analysis.traffic import traffic_of
 from fakehccl.units import format_bytes, format_seconds
 
@@ -129,16 +129,7 @@ class Summary:
 
 
 def _align(rows: Sequence[Row], numeric: Sequence[int]) -> str:
-    cells = [list(map(_printable, row)) for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    lines = (
-        "  ".join(
-            cell.rjust(width) if column in numeric else cell.ljust(width)
-            for column, (cell, width) in enumerate(zip(row, widths, strict=True))
-        )
-        for row in cells
-    )
-    return "\n".join(line.rstrip() for line in lines)
+    return format_columns([list(map(_printable, row)) for row in rows], numeric)
 
 
 def _printable(text: str) -> str:

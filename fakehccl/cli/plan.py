@@ -23,7 +23,7 @@ from collectives.sharding import (
 )
 from collectives.sharding.placements import Placement
 from collectives.sharding.steps import Step
-from collectives.wording import format_ranks
+from collectives.wording import format_columns, format_ranks
 
 _MOST_RANKS = 2**20
 _MOST_ROWS = 16
@@ -214,9 +214,7 @@ def _print_text(plan: Plan, dtype: np.dtype[Any], ranks: list[int], count: int) 
     for entry in report["ranks"]:
         counts = ("-" if entry[key] is None else str(entry[key]) for key in keys)
         rows.append((*counts, "; ".join(map(_call_text, entry["calls"])) or "none"))
-    widths = [max(len(row[i]) for row in rows) for i in range(len(keys))]
-    for *numbers, calls in rows:
-        print(*map(str.rjust, numbers, widths), calls, sep="  ")
+    print(format_columns(rows, numeric=range(len(keys))))
     if count > len(ranks):
         print(f"and {count - len(ranks):,} more ranks; choose some with --rank")
     least = "" if report["minimum"] is None else f"; the minimum is {report['minimum']:,}"
