@@ -1,7 +1,8 @@
 """Finding the first element in which ranks' results depart from a plain array."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, Self
 
 import numpy as np
@@ -45,10 +46,11 @@ def first_difference(
         return "every rank returned None"
     wrong: dict[int, tuple[tuple[int, ...], Any]] = {}
     returned = np.zeros(expected.shape, bool)
+    typical = cache(lambda: _typical_size(expected))
     for rank, share in present.items():
         if share.shape != expected.shape:
             return f"on rank {rank} the shape is {share.shape}, but should be {expected.shape}"
-        close = _close(share, expected, rtol, atol)
+        close = _close(share, expected, rtol, atol, typical)
         if not close.all():
             index = tuple(map(int, np.unravel_index(close.argmin(), close.shape)))
             wrong[rank] = global_index(share.box, index), share.values[index]
@@ -64,7 +66,11 @@ def first_difference(
 
 
 def _close(
-    share: Share, whole: NDArray[Any], rtol: float | None, atol: float | None
+    share: Share,
+    whole: NDArray[Any],
+    rtol: float | None,
+    atol: float | None,
+    typical: Callable[[], float],
 ) -> NDArray[np.bool_]:
     """Integers must be equal. Floats may differ as sums do that are taken in another order."""
     expected = np.asarray(whole[share.box])
@@ -73,12 +79,17 @@ def _close(
         return np.asarray(share.values == expected)
     if rtol is None:
         rtol = 2 ** (-2 / 3 * min(map(fraction_bits, inexact))) if inexact else 0
+    if atol is None:
+        atol = rtol * typical()
     with np.errstate(all="ignore"):
-        if atol is None:
-            # A sum that cancels keeps the error of its terms, so scale by a typical element.
-            sizes = np.abs(whole.astype(complex))
-            typical = sizes[np.isfinite(sizes) & (sizes > 0)]
-            atol = rtol * float(np.median(typical)) if typical.size else 0
         wide = complex if "c" in (share.values.dtype.kind, whole.dtype.kind) else float
         values, expected = share.values.astype(wide), expected.astype(wide)
         return np.asarray(np.isclose(values, expected, rtol, atol, equal_nan=True))
+
+
+def _typical_size(whole: NDArray[Any]) -> float:
+    """A sum that cancels keeps the error of its terms, so `atol` goes by a typical element."""
+    with np.errstate(all="ignore"):
+        sizes = np.abs(whole.astype(complex))
+        usable = sizes[np.isfinite(sizes) & (sizes > 0)]
+        return float(np.median(usable)) if usable.size else 0
