@@ -14,7 +14,7 @@ from fakehccl.bench import measuring
 from fakehccl.bench.kinds import KINDS
 from fakehccl.bench.measuring import Settings, measure_all
 from fakehccl.cli import bench as command
-from fakehccl.cli.main import main
+from tests.support.launcher import status_of
 from tests.support.mpi import mpiexec, run_to_end
 
 QUICK = ("-n", "1", "-w", "0")
@@ -33,10 +33,7 @@ def read_csv(path):
 @pytest.fixture
 def bench(capsys):
     def run(words, *more):
-        try:
-            status = main(["bench", *words.split(), *map(str, more)])
-        except SystemExit as exit:
-            status = exit.code
+        status = status_of(["bench", *words.split(), *map(str, more)])
         out, err = capsys.readouterr()
         return SimpleNamespace(status=status, out=out, err=err, rows=rows_of(out))
 

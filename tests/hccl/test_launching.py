@@ -7,10 +7,8 @@ import pytest
 
 from fakehccl import Hccl, RankTable, manage
 from tests.hccl.tables import DEVICES, version_1_0, write
+from tests.support.launcher import BACKENDS, run
 from tests.support.mpi import mpiexec, on_mpi, run_to_end
-
-# pytest-mpi would skip a test whose id is "mpi".
-BACKENDS = ["fakehccl", pytest.param("mpi", id="mpiexec", marks=pytest.mark.launches_mpi)]
 
 SCRIPT = """
 import json, os
@@ -33,7 +31,7 @@ with open(f"rank{comm.rank}.json", "w") as file:
 
 def launch(folder, *options):
     (folder / "train.py").write_text(SCRIPT)
-    return run_to_end([sys.executable, "-m", "fakehccl", "run", *options, "train.py"], cwd=folder)
+    return run(folder, *options, "train.py")
 
 
 def seen_by(folder, done, size):

@@ -3,7 +3,7 @@ import os
 import warnings
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from fakehccl.hccl.rank_table import RankTable, RankTableError
@@ -17,6 +17,7 @@ from tests.hccl.tables import (
     version_2_0,
     write,
 )
+from tests.support.properties import seeded
 
 pytestmark = pytest.mark.filterwarnings("error")
 every_form = pytest.mark.parametrize("form", FORMS)
@@ -182,7 +183,7 @@ def test_a_file_past_the_limit_is_refused_without_being_read_whole(tmp_path):
 JUNK = st.sampled_from([GONE, None, True, -1, 0.5, 1e400, "", " ", "x", "²", [], [[]], {}, [{}]])
 
 
-@settings(max_examples=400, derandomize=True, deadline=None)
+@seeded(400)
 @given(st.sampled_from(FORMS), JUNK, st.data())
 def test_junk_anywhere_gives_a_table_or_our_error(tmp_path_factory, form, junk, data):
     document = edited(form(), data.draw(st.sampled_from(list(paths(form())))), junk)

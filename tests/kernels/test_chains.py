@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import collectives
@@ -13,6 +13,7 @@ from collectives.training import Tape
 from fakehccl.testing import layouts, meshes
 from tests.kernels.cases import kernel_named
 from tests.kernels.unsharded import NUMPY, finite_differences
+from tests.support.properties import seeded
 from tests.workloads.ways import assert_same_under_mpi, described
 
 LENGTHS = st.sampled_from([2, 4, 3, 6])
@@ -139,10 +140,6 @@ def run_chains(comm, chains):
 @st.composite
 def chains(draw, sizes):
     return Chain(draw, draw(st.sampled_from(sizes)))
-
-
-def seeded(examples):
-    return settings(max_examples=examples, derandomize=True, deadline=None, database=None)
 
 
 @seeded(150)

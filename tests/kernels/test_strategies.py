@@ -1,9 +1,7 @@
 """The solver: which strategies are valid, and the layouts that they give."""
 
 import itertools
-import json
 import math
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,9 +12,9 @@ from collectives.kernels import StrategyError
 from collectives.sharding import Layout, Mesh
 from tests.kernels.cases import each_case, kernel_named, whole
 from tests.kernels.unsharded import NUMPY, random_inputs
+from tests.sharding.cases import reference
 
-DATA = Path(__file__).parents[1] / "data" / "strategies_mindspore.json"
-MINDSPORE = json.loads(DATA.read_text(encoding="utf-8"))["cases"]
+MINDSPORE = reference("strategies_mindspore")
 
 
 def each_of(cases):

@@ -70,9 +70,9 @@ def indices_within(rng, shape, blocks):
     return np.hstack([first + rng.integers(count, size=part) for count, first in blocks])
 
 
-def random_inputs(name, shapes, attrs, seed=0, dtype=np.float64):
+def random_inputs(name, shapes, attrs, dtype=np.float64):
     """Valid inputs for a kernel."""
-    rng = np.random.default_rng(seed)
+    rng = np.random.default_rng(0)
     inputs = [rng.standard_normal(shape).astype(dtype) for shape in shapes]
     if counts := attrs.get("manual_split"):
         blocks = list(zip(counts, np.cumsum([0, *counts]), strict=False))

@@ -6,15 +6,8 @@ import sysconfig
 import pytest
 
 from fakehccl import RankTable
-from fakehccl.cli.main import COMMANDS, main
-from tests.launcher.support import answers, launch, run
-
-
-def status_of(words):
-    try:
-        return main(words)
-    except SystemExit as exit:
-        return exit.code
+from fakehccl.cli.main import COMMANDS
+from tests.support.launcher import answers, launch, run, status_of
 
 
 @pytest.fixture

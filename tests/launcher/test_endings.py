@@ -9,7 +9,7 @@ import time
 
 import pytest
 
-from tests.launcher.support import (
+from tests.support.launcher import (
     by_rank,
     has_row,
     launch,

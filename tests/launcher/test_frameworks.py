@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from fakehccl.launcher.frameworks import AfterImport
-from tests.launcher.support import (
+from tests.support.launcher import (
     answers,
     by_rank,
     has_row,

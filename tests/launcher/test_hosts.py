@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from tests.launcher.support import RUN, answers, has_row, launch, survivors, write
+from tests.support.launcher import RUN, answers, has_row, launch, survivors, write
 from tests.support.mpi import run_to_end
 from tests.timeline.files import arrows_in
 

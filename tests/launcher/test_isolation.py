@@ -3,7 +3,7 @@
 import os
 import signal
 
-from tests.launcher.support import answers, by_rank, launch, run, write
+from tests.support.launcher import answers, by_rank, launch, run, write
 
 
 def test_process_wide_state_is_each_ranks_own(tmp_path):

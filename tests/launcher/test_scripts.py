@@ -10,7 +10,7 @@ import pytest
 
 from fakehccl import RankTable
 from fakehccl.compute_threads import THREAD_COUNT_VARIABLES
-from tests.launcher.support import (
+from tests.support.launcher import (
     BACKENDS,
     answers,
     by_rank,

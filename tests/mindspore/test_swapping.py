@@ -9,7 +9,7 @@ from mindspore.communication import _comm_helper
 import fakehccl
 from collectives import UnsupportedError
 from fakehccl.adapters.mindspore import swap_in
-from tests.support.mpi import run_to_end
+from tests.support.launcher import on_both_backends, run
 
 pytestmark = pytest.mark.mindspore
 
@@ -79,14 +79,11 @@ with open(f"{rank}.txt", "w") as file:
 """
 
 
-@pytest.mark.parametrize(
-    "backend", ["fakehccl", pytest.param("mpi", id="mpiexec", marks=pytest.mark.launches_mpi)]
-)
+@on_both_backends
 def test_the_launcher_swaps_us_in(backend, tmp_path):
     (tmp_path / "train.py").write_text(SCRIPT)
     fakehccl.RankTable.make(2, 2).save(tmp_path / "table.json")
-    command = ["-m", "fakehccl", "run", "--backend", backend, "--rank-table", "table.json"]
-    done = run_to_end([sys.executable, *command, "train.py"], cwd=tmp_path)
+    done = run(tmp_path, "--backend", backend, "--rank-table", "table.json", "train.py")
     assert done.returncode == 0, done.stdout + done.stderr
     lines = [(tmp_path / f"{rank}.txt").read_text() for rank in range(4)]
     assert lines == ["0 0 4.0\n", "1 1 6.0\n", "2 0 4.0\n", "3 1 6.0\n"]

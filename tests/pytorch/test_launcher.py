@@ -5,12 +5,10 @@ import textwrap
 import pytest
 
 from benchmarks import torch_ranks
-from tests.pytorch.launching import fakehccl_run
+from tests.support.launcher import BACKENDS, fakehccl_run
 from tests.support.mpi import mpiexec
 
 pytestmark = pytest.mark.torch
-
-BACKENDS = ["fakehccl", pytest.param("mpi", id="mpiexec", marks=pytest.mark.launches_mpi)]
 
 
 @pytest.fixture

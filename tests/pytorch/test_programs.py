@@ -9,7 +9,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.pytorch.launching import fakehccl_run, free_port
+from fakehccl.launcher.variables import free_port
+from tests.support.launcher import fakehccl_run
 from tests.support.mpi import run_to_end
 
 pytestmark = pytest.mark.torch

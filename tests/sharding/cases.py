@@ -4,17 +4,12 @@ import json
 from pathlib import Path
 
 import numpy as np
-from hypothesis import settings
 from hypothesis import strategies as st
 
 from collectives.sharding import Layout, Mesh, Partial, Replicate, Shard, ShardedArray
 from fakehccl.testing import layouts, meshes
 
 DATA = Path(__file__).parents[1] / "data"
-
-
-def seeded(examples):
-    return settings(max_examples=examples, derandomize=True, deadline=None, database=None)
 
 
 def reference(name):

@@ -16,7 +16,8 @@ import fakehccl
 from collectives import Trace
 from collectives.sharding import Layout, Mesh, initialize, philox
 from collectives.sharding.initializers import draw_box
-from tests.sharding.cases import moves, seeded
+from tests.sharding.cases import moves
+from tests.support.properties import seeded
 
 FLOATS = ["float16", "bfloat16", "float32", "float64"]
 

@@ -8,7 +8,8 @@ import pytest
 from hypothesis import given
 
 from collectives.sharding import Layout, LayoutError, Mesh, Partial, ProcessMesh, Replicate, Shard
-from tests.sharding.cases import held, moves, reference, seeded, term_of, torch_layout
+from tests.sharding.cases import held, moves, reference, term_of, torch_layout
+from tests.support.properties import seeded
 
 GRID = Mesh((2, 4), names=("data", "model"))
 

@@ -11,8 +11,9 @@ import collectives
 import fakehccl
 from collectives.sharding import Layout, Mesh, initialize, plan_redistribution
 from fakehccl.testing import all_layouts
-from tests.sharding.cases import moved, moves, seeded, terms_for
+from tests.sharding.cases import moved, moves, terms_for
 from tests.support.mpi import on_mpi
+from tests.support.properties import seeded
 
 pytestmark = pytest.mark.launches_mpi
 

@@ -7,8 +7,8 @@ from textwrap import dedent
 import pytest
 
 from collectives.sharding import Layout, Mesh
-from fakehccl.cli.main import main
 from tests.sharding.cases import reference
+from tests.support.launcher import status_of
 
 
 def cells(picture):
@@ -19,10 +19,7 @@ def cells(picture):
 @pytest.fixture
 def plan(capsys):
     def run(words, status=0):
-        try:
-            assert main(["plan", *shlex.split(words)]) == status
-        except SystemExit as refusal:
-            assert refusal.code == status  # noqa: PT017 (argparse exits, handlers return)
+        assert status_of(["plan", *shlex.split(words)]) == status
         printed = capsys.readouterr()
         return printed.err if status else printed.out
 

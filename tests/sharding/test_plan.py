@@ -16,7 +16,8 @@ from collectives.sharding import (
     Shard,
     plan_redistribution,
 )
-from tests.sharding.cases import held, lacking, moves, reference_moves, seeded
+from tests.sharding.cases import held, lacking, moves, reference_moves
+from tests.support.properties import seeded
 
 LINE, GRID = Mesh(4), Mesh((2, 4))
 

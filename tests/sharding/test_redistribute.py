@@ -12,7 +12,8 @@ import fakehccl
 from collectives import Placeholder, Trace
 from collectives.sharding import Layout, LayoutError, Mesh, ShardedArray, plan_redistribution
 from fakehccl.testing import all_layouts
-from tests.sharding.cases import cut, lacking, moved, moves, reference_moves, seeded, terms_for
+from tests.sharding.cases import cut, lacking, moved, moves, reference_moves, terms_for
+from tests.support.properties import seeded
 
 LINE, GRID, SQUARE = Mesh(8), Mesh((2, 4)), Mesh((2, 2))
 TILES, TRANSPOSED = Layout(SQUARE, (0, 1)), Layout(SQUARE, (1, 0))

@@ -8,7 +8,7 @@ import fakehccl
 from collectives import DeadlockError
 from collectives.sharding import Layout, Mesh, ShardedArray
 from fakehccl.testing import all_layouts, assert_moves_at_most, check_sharded, layouts, meshes
-from tests.sharding.cases import seeded
+from tests.support.properties import seeded
 
 LINE, SQUARE = Mesh(2), Mesh((2, 2), names=("x", "y"))
 VALUES = np.arange(15.0).reshape(5, 3) - 4

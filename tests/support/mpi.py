@@ -16,9 +16,9 @@ ROOT = Path(__file__).parents[2]
 TIMEOUT = 240
 
 
-def mpiexec(size, *argv, flags=(), env=None, cwd=None, timeout=TIMEOUT):
-    """Run `python ARGV` on `size` processes. `flags` go to mpiexec; `env` adds variables."""
-    command = mpi_command(size, [sys.executable, *map(str, argv)], flags=flags)
+def mpiexec(size, *argv, env=None, cwd=None, timeout=TIMEOUT):
+    """Run `python ARGV` on `size` processes. `env` adds variables."""
+    command = mpi_command(size, [sys.executable, *map(str, argv)])
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     environment = {**command.environment, "PYTHONPATH": path, **(env or {})}
     return run_to_end(command.argv, env=environment, cwd=cwd, timeout=timeout)

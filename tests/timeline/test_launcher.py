@@ -1,10 +1,10 @@
 """`fakehccl run --trace` writes its file however the job ends."""
 
 import os
-import sys
 
 import pytest
 
+from tests.support.launcher import BACKENDS, RUN
 from tests.support.mpi import run_to_end
 from tests.timeline.files import arrows_in, calls_in, names_in
 
@@ -16,17 +16,12 @@ comm.sendrecv(x, 1 - comm.rank, 1 - comm.rank)
 comm.barrier()
 """
 
-BACKENDS = [
-    pytest.param("fakehccl", id="emulated"),
-    pytest.param("mpi", id="on_mpi", marks=pytest.mark.launches_mpi),
-]
-
 
 @pytest.fixture
 def launch(tmp_path):
     def run(body, *flags, trace="run.json"):
         (tmp_path / "job.py").write_text(PRELUDE + body)
-        argv = [sys.executable, "-m", "fakehccl", "run", "-n", "2", "--trace", trace, *flags]
+        argv = [*RUN, "-n", "2", "--trace", trace, *flags]
         return run_to_end([*argv, "job.py"], cwd=tmp_path), tmp_path / trace
 
     return run
@@ -119,7 +114,7 @@ def test_a_trace_that_cannot_be_written_fails_the_job(launch):
 
 def test_a_script_that_starts_no_ranks_is_told_that_its_trace_is_empty(tmp_path):
     (tmp_path / "job.py").write_text("import collectives; collectives.init().barrier()")
-    argv = [sys.executable, "-m", "fakehccl", "run", "--trace", "run.json", "job.py"]
+    argv = [*RUN, "--trace", "run.json", "job.py"]
     done = run_to_end(argv, cwd=tmp_path)
     assert done.returncode == 0
     assert "the trace is empty" in done.stderr

@@ -3,7 +3,7 @@ import time
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import collectives
@@ -11,6 +11,7 @@ import fakehccl
 from collectives.timeline.members import format_members, parse_members
 from collectives.timeline.reading import read_trace
 from fakehccl.testing import assert_moves_at_most
+from tests.support.properties import seeded
 from tests.timeline.files import arrows_in, calls_in, events_in, names_in, overlaps_in, track
 
 X = np.zeros(2, np.float32)
@@ -159,7 +160,7 @@ def test_members_are_written_as_runs(ranks, text):
     assert format_members(ranks) == text
 
 
-@settings(derandomize=True, deadline=None, database=None)
+@seeded(100)
 @given(st.lists(st.integers(0, 12), min_size=1, unique=True).map(tuple))
 def test_members_keep_their_order(ranks):
     assert parse_members(format_members(ranks)) == ranks

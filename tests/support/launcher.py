@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 import psutil
 import pytest
 
+from fakehccl.cli.main import main
 from fakehccl.launcher.processes import kill_descendants
 from tests.support.mpi import run_to_end
 
@@ -27,6 +28,14 @@ on_both_backends = pytest.mark.parametrize("backend", BACKENDS)
 PRELUDE = "import json, os, sys, time, numpy as np, collectives; comm = collectives.init()"
 
 
+def status_of(words):
+    """Run a command in this process. argparse exits, whereas handlers return."""
+    try:
+        return main(words)
+    except SystemExit as exit:
+        return exit.code
+
+
 def write(folder, source, name="job.py", prelude=PRELUDE):
     path = folder / name
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -34,8 +43,12 @@ def write(folder, source, name="job.py", prelude=PRELUDE):
     return path
 
 
+def fakehccl_run(*words, **options):
+    return run_to_end([*RUN, *map(str, words)], **options)
+
+
 def run(folder, *words, **options):
-    return run_to_end([*RUN, *map(str, words)], cwd=folder, **options)
+    return fakehccl_run(*words, cwd=folder, **options)
 
 
 def launch(folder, source, *flags, n=3, backend="fakehccl", **options):
