@@ -50,8 +50,6 @@ def add_parser(subparsers: Any) -> None:
         help="time calls as hccl_test does",
         description=_DESCRIPTION,
         epilog=_EPILOG,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
     )
 
     def add(flags: str, metavar: str, parse: Any, text: str, default: object = None) -> None:

@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 from collectives.errors import UnsupportedError
 
@@ -34,8 +35,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     return status
 
 
+class _Parser(argparse.ArgumentParser):
+    """Subcommands' parsers take this class too. A new flag could break an abbreviation."""
+
+    def __init__(self, **texts: Any) -> None:
+        super().__init__(
+            formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False, **texts
+        )
+
+
 def _make_parser(command: str | None) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="fakehccl",
         description="Run and examine sharded programs, on emulated ranks or on MPI.",
         epilog="`fakehccl COMMAND --help` explains each command.",

@@ -44,7 +44,6 @@ def add_parser(subparsers: Any) -> None:
         help="show what a change of layout moves",
         description="Draw two layouts, and list the calls and the traffic between them.",
         epilog=_EPILOG,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument
     add("--shape", required=True, type=_numbers, help="the array's shape, such as 32,128")

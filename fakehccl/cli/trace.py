@@ -32,8 +32,6 @@ def add_parser(subparsers: Any) -> None:
         help="sum up a trace, and estimate its time on hardware",
         description=_DESCRIPTION,
         epilog=_EPILOG,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
     )
     add = parser.add_argument
     add("file", help="from `fakehccl run --trace` or Trace.save")

@@ -57,6 +57,20 @@ def test_bad_command_line(folder, capsys, line, message):
     assert message in last_line
 
 
+@pytest.mark.parametrize(
+    "line",
+    [
+        "run -n 2 --see=1 job.py",
+        "plan --shape 4 --mesh 2 --src R --dst R --js",
+        "trace run.json --al",
+        "bench --back=fakehccl",
+    ],
+)
+def test_no_command_takes_an_abbreviated_flag(folder, capsys, line):
+    assert status_of(line.split()) == 2
+    assert "unrecognized arguments: --" in capsys.readouterr().err
+
+
 def test_help_lists_and_explains_each_command(capsys):
     assert status_of(["--help"]) == 0
     overview = capsys.readouterr().out
