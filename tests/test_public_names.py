@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import pkgutil
 from pathlib import Path
 
 import pytest
@@ -24,7 +25,20 @@ MODULES = [
 ]
 
 # Programs get these from functions, so their constructors are not public.
-NOT_CONSTRUCTED = {"Kernel", "Plan", "ShardedArray"}
+NOT_CONSTRUCTED = {"Kernel", "Plan", "RankTable", "ShardedArray"}
+
+# Programs get instances of these, and never name the class.
+RETURNED = [
+    "collectives.kernels.defined:DefinedKernel",
+    "collectives.kernels.report:LayoutEntry",
+    "collectives.kernels.solver:KernelLayouts",
+    "collectives.sharding.annotations:ShardedOp",
+    "collectives.sharding.annotations:Tensor",
+    "collectives.sharding.dist_attr:OpDistAttr",
+    "collectives.sharding.dist_attr:TensorDistAttr",
+    "fakehccl.hccl.table_forms:Device",
+    "fakehccl.solo:DryRun",
+]
 
 
 def describe(name, value):
@@ -39,20 +53,35 @@ def describe(name, value):
     return f"{name}{inspect.Signature(parameters)}"
 
 
+def members(name, cls):
+    fields = [field for base in cls.__mro__ for field in inspect.get_annotations(base)]
+    inherited = dir(tuple if issubclass(cls, tuple) else Exception)
+    for member in sorted({*dir(cls), *fields} - {*inherited}):
+        if not member.startswith("_"):
+            yield describe(f"{name}.{member}", getattr(cls, member, None))
+
+
 def public_names(module):
     for name in sorted(module.__all__):
         value = getattr(module, name)
         yield describe(name, value)
         if inspect.isclass(value):
-            for member in sorted(
-                {*dir(value), *inspect.get_annotations(value)} - {*dir(Exception)}
-            ):
-                if not member.startswith("_"):
-                    attribute = getattr(value, member, None)
-                    yield describe(f"{name}.{member}", attribute)
+            yield from members(name, value)
+
+
+def returned_names():
+    for path in RETURNED:
+        yield from members(path.partition(":")[2], pkgutil.resolve_name(path))
+
+
+def pinned(section):
+    return PINNED.partition(f"[{section}]\n")[2].partition("\n\n")[0].splitlines()
 
 
 @pytest.mark.parametrize("name", MODULES)
 def test_public_names_are_those_pinned(name):
-    pinned = PINNED.partition(f"[{name}]\n")[2].partition("\n\n")[0].splitlines()
-    assert list(public_names(importlib.import_module(name))) == pinned
+    assert list(public_names(importlib.import_module(name))) == pinned(name)
+
+
+def test_members_of_returned_objects_are_those_pinned():
+    assert list(returned_names()) == pinned("returned")

@@ -19,6 +19,8 @@ from collectives.training.gradients import SparseGradient
 
 
 class _Optimizer:
+    lr: float
+
     def __init__(self, parameters: Iterable[Parameter], lr: float) -> None:
         if isinstance(parameters, Parameter):
             raise TypeError("parameters must be a list; write [w] for one")
