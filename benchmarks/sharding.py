@@ -3,13 +3,16 @@
 import re
 import time
 import tracemalloc
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
 
 import fakehccl
 from benchmarks.figure import Figure
+from collectives import Communicator
 from collectives.sharding import Layout, Mesh, initialize, plan_redistribution
+from collectives.sharding.mesh import Axes
 from tests.sharding.cases import reference_moves
 from tests.support.mpi import on_mpi
 
@@ -17,8 +20,11 @@ RANKS = 16_384
 PROCESSES = 4
 MIB = 2**20
 
+Move = tuple[Layout, Layout]
+Dims = tuple[Axes | None, ...]
 
-def traffic():
+
+def traffic() -> Iterator[Figure]:
     """Elements received in the reference moves, over the least possible or over PyTorch's."""
     plain, summed = [], []
     for case, src, dst in reference_moves():
@@ -35,13 +41,15 @@ def traffic():
         yield Figure(f"traffic of {len(pairs)} {what}", ours / theirs, unit, 1)
 
 
-def large_moves():
+def large_moves() -> dict[str, Callable[[], Move]]:
     """Moves of every kind among 16,384 ranks, each as a function that builds its two layouts."""
 
-    def on(shape, src, dst, partial=()):
+    def on(
+        shape: int | tuple[int, ...], src: Dims, dst: Dims, partial: Axes = ()
+    ) -> Callable[[], Move]:
         return lambda: (Layout(Mesh(shape), src, partial=partial), Layout(Mesh(shape), dst))
 
-    def to_reversed_ranks():
+    def to_reversed_ranks() -> Move:
         backwards = Mesh(RANKS, ranks=range(RANKS)[::-1])
         return Layout(Mesh((128, 128)), (0, None)), Layout(backwards, (None, 0))
 
@@ -55,7 +63,7 @@ def large_moves():
     }
 
 
-def planning_time(make_layouts):
+def planning_time(make_layouts: Callable[[], Move]) -> float:
     """Milliseconds to build the layouts and find all of one rank's messages; the best of five."""
     times = []
     for rank in range(1_234, RANKS, RANKS // 5):
@@ -65,7 +73,7 @@ def planning_time(make_layouts):
     return min(times) * 1e3
 
 
-def memory_moves():
+def memory_moves() -> dict[str, Move]:
     """A move for each way of moving data, among four ranks."""
     line, square = Mesh(PROCESSES), Mesh((2, 2))
     first, last = Mesh(2), Mesh(2, ranks=[2, 3])
@@ -84,11 +92,11 @@ def memory_moves():
     }
 
 
-def resident_bytes(field):
+def resident_bytes(field: str) -> int:
     return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
-def memory_of_moves(comm):
+def memory_of_moves(comm: Communicator) -> dict[str, float]:
     """For each move, this process's growth at its peak, less 1 MiB, over its two shards.
 
     The growth includes the source shard and whatever MPI allocates.
@@ -107,7 +115,7 @@ def memory_of_moves(comm):
     return ratios
 
 
-def draw_one_slice(comm):
+def draw_one_slice(comm: Communicator) -> int:
     """The peak of allocated bytes."""
     tracemalloc.start()
     try:
@@ -117,7 +125,7 @@ def draw_one_slice(comm):
         tracemalloc.stop()
 
 
-def measure():
+def measure() -> list[Figure]:
     figures = list(traffic())
     for name, make_layouts in large_moves().items():
         work = f"one rank's plan among {RANKS:,} ({name})"

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import fakehccl
 from benchmarks.figure import Figure
+from collectives import Communicator
 from fakehccl.launcher.variables import LOOPBACK, free_port
 
 SCRIPT = str(Path(__file__).parents[1] / "examples" / "torch_transformer.py")
@@ -72,7 +73,7 @@ def _seconds_in_process(size: int) -> float:
 
     example = runpy.run_path(SCRIPT)
 
-    def test(comm):
+    def test(comm: Communicator) -> list[object]:
         with distributed(comm):
             model = DistributedDataParallel(example["Transformer"]())
             return list(example["train"](model, comm.rank, comm.size))
