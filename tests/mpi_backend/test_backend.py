@@ -2,13 +2,16 @@
 
 import concurrent.futures
 import contextlib
+import gc
 import time
+import tracemalloc
 from unittest import mock
 
 import numpy as np
 import pytest
 
 import collectives
+import fakehccl
 from collectives.mpi import from_mpi4py, to_mpi4py
 from collectives.mpi.running import world_on
 from tests.support.mpi import on_mpi
@@ -118,6 +121,31 @@ def polling_a_half_finished_call(comm):
     return "it never timed out"
 
 
+def receive_cycle(comm):
+    handle = collectives.init(timeout=5)
+    handle.barrier()
+    handle.recv(1 - comm.rank, like=0)
+
+
+@mock.patch("collectives.mpi.checking._MOST_RECIPES", 1)  # bounded, but slow to fill
+def growth_over_repeated_calls(comm):
+    used = []
+    tracemalloc.start()
+    try:
+        for _ in range(2):
+            for _ in range(300):
+                comm.iall_reduce(np.ones(4)).wait()
+                comm.sendrecv(1, 1 - comm.rank, 1 - comm.rank)
+                comm.group([1, 0])
+                comm.split(0)
+            comm.barrier()
+            gc.collect()
+            used.append(tracemalloc.get_traced_memory()[0])
+    finally:
+        tracemalloc.stop()
+    return used[1] - used[0]
+
+
 def run_scenarios(comm):
     scenarios = {
         "slow": lambda c: slow_rank(c, 600),
@@ -129,6 +157,7 @@ def run_scenarios(comm):
         "polling between calls": polling_between_calls,
         "polling half": polling_a_half_finished_call,
         "unread notes": first_rank_is_always_last,
+        "cycle": receive_cycle,
     }
     return {name: outcome(program) for name, program in scenarios.items()}
 
@@ -148,6 +177,15 @@ def test_the_timeout_names_the_rank_that_is_busy(outcomes, scenario):
     assert text.startswith("DeadlockError: rank 0 has waited for rank 1 past the timeout of 0.2 s")
     assert "handle.iall_reduce" in text
     assert "rank 1  outside any call" in text
+
+
+def test_a_deadlock_is_named_before_a_timeout_of_5_s_can_pass(outcomes):
+    headline = "DeadlockError: ranks 0 and 1 wait for each other"
+    assert all(rank["cycle"].startswith(headline) for rank in outcomes)
+
+
+def test_memory_does_not_grow_with_calls():
+    assert max(on_mpi(growth_over_repeated_calls, 2)) < 10_000
 
 
 def test_notes_do_not_pile_up_for_a_first_rank_that_never_waits(outcomes):
@@ -198,3 +236,4 @@ def move_more_than_2_to_the_31(comm):
 
 def test_a_message_of_more_than_2_to_the_31_elements_arrives_whole():
     assert on_mpi(move_more_than_2_to_the_31, 2) == [[True, True]] * 2
+    assert fakehccl.run(move_more_than_2_to_the_31, 2) == [[True, True]] * 2

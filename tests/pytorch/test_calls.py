@@ -113,14 +113,15 @@ def test_works_left_unwaited_are_no_leak(comm):
 @pytest.mark.ranks(2)
 def test_a_message_between_contiguous_tensors_is_not_copied(comm):
     x = values(comm.rank, 2**20)
-    if comm.rank == 0:
+    owns_tracing = comm.rank == 0 or comm.backend == "mpi"  # emulated ranks share a process
+    if owns_tracing:
         tracemalloc.start()
     try:
         dist.send(x, 1) if comm.rank == 0 else dist.recv(x, 0)
         comm.barrier()
         peak = tracemalloc.get_traced_memory()[1]
     finally:
-        if comm.rank == 0:
+        if owns_tracing:
             tracemalloc.stop()
     assert peak < x.nbytes / 4
     assert torch.equal(x, values(0, 2**20))

@@ -16,6 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 import collectives
 import fakehccl
 from collectives import DeadlockError, MismatchError, PeerLostError, UnsupportedError
+from fakehccl.adapters.torch import distributed
 from tests.pytorch.emulating import emulate, site
 
 pytestmark = pytest.mark.torch
@@ -76,23 +77,40 @@ def test_a_communication_hook_on_one_rank():
     assert has_row(message, "rank 3", "all_reduce(float16[8]", site(program, "backward"))
 
 
-def test_fsdp2_layers_in_different_orders():
-    def program(rank):
-        mesh = init_device_mesh("cpu", (2,))
-        layers = [fully_shard(nn.Linear(4, width), mesh=mesh) for width in (2, 6)]
-        layers[rank](torch.ones(4))
+def fsdp2_layers_in_different_orders(rank):
+    mesh = init_device_mesh("cpu", (2,))
+    layers = [fully_shard(nn.Linear(4, width), mesh=mesh) for width in (2, 6)]
+    layers[rank](torch.ones(4))
 
-    message = failure(MismatchError, program, 2)
+
+def stages_with_different_numbers_of_microbatches(rank):
+    stage = PipelineStage(nn.Linear(2, 2), rank, 2, torch.device("cpu"))
+    ScheduleGPipe(stage, 2 + rank).step(*[torch.ones(6, 2)][rank:])
+
+
+def message_on_this_rank(comm, program, error_type):
+    with pytest.raises(error_type) as caught, distributed(comm):
+        program(comm.rank)
+    assert "site-packages" not in str(caught.value)
+    return str(caught.value)
+
+
+@pytest.mark.ranks(2)
+def test_fsdp2_layers_in_different_orders(comm):
+    program = fsdp2_layers_in_different_orders
+    message = message_on_this_rank(comm, program, MismatchError)
     assert has_row(message, "rank 1", "all_gather(float32[15]", site(program, "torch.ones"))
 
 
-def test_pipeline_stages_with_different_numbers_of_microbatches():
-    def program(rank):
-        stage = PipelineStage(nn.Linear(2, 2), rank, 2, torch.device("cpu"))
-        ScheduleGPipe(stage, 2 + rank).step(*[torch.ones(6, 2)][rank:])
-
-    message = failure(DeadlockError, program, 2)
-    assert has_row(message, "rank 1", "recv(float32[6]) from rank 0", site(program, ".step"))
+@pytest.mark.ranks(2)
+def test_pipeline_stages_with_different_numbers_of_microbatches(comm):
+    program = stages_with_different_numbers_of_microbatches
+    if comm.rank == 0:  # it has the fewer, and finishes
+        with distributed(comm):
+            program(0)
+    else:
+        message = message_on_this_rank(comm, program, DeadlockError)
+        assert has_row(message, "rank 1", "recv(float32[6]) from rank 0", site(program, ".step"))
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
