@@ -9,7 +9,7 @@ import numpy as np
 import collectives
 from benchmarks.figure import Figure
 from benchmarks.timing import median_seconds
-from fakehccl.launcher.mpiexec import mpi_command
+from fakehccl.jobs.mpiexec import mpi_command
 
 CHECKED: dict[str, bool] = {}
 UNCHECKED = {"check": False, "ordered": False}

@@ -13,7 +13,7 @@ from pathlib import Path
 import fakehccl
 from benchmarks.figure import Figure
 from collectives import Communicator
-from fakehccl.launcher.variables import LOOPBACK, free_port
+from fakehccl.jobs.environment import LOOPBACK, free_port
 
 SCRIPT = str(Path(__file__).parents[1] / "examples" / "torch_transformer.py")
 

@@ -1,5 +1,7 @@
 """One `Communicator` interface for collective and point-to-point calls, on any backend."""
 
+from collectives._calls.reduction import fold
+from collectives._trace.trace import Trace
 from collectives.backend import Backend, Work
 from collectives.call import Call
 from collectives.communicator import Communicator
@@ -14,9 +16,7 @@ from collectives.errors import (
     UnsupportedError,
 )
 from collectives.placeholder import Placeholder
-from collectives.reduction import fold
 from collectives.registry import init
-from collectives.trace import Trace
 
 __all__ = [
     "Backend",

@@ -8,9 +8,9 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from collectives.arrays import Array
+from collectives._calls.arrays import Array
+from collectives._calls.hooks import Watcher
 from collectives.call import Call
-from collectives.watchers import Watcher
 
 __tracebackhide__ = True
 

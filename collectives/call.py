@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from collectives.sites import NOWHERE, Site
-from collectives.wording import format_array, format_numbers
+from collectives._diagnostics.callsite import NOWHERE, Site
+from collectives._diagnostics.format import format_array, format_numbers
 
 GATHERS = frozenset({"all_gather", "gather"})
 POINT_TO_POINT = frozenset({"send", "recv", "sendrecv"})

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
-from collectives import composites
-from collectives.arrays import Array
+from collectives._calls import operations
+from collectives._calls.arrays import Array
+from collectives._calls.dispatch import Dispatcher
+from collectives._diagnostics.format import format_ranks
+from collectives._trace.trace import Trace, watch_rank
 from collectives.backend import Backend, Work
-from collectives.dispatch import Dispatcher
-from collectives.trace import Trace, watch_rank
-from collectives.wording import format_ranks
 
 __tracebackhide__ = True
 
@@ -119,22 +119,22 @@ class Communicator:
         """
         axes = split_axis, concat_axis
         if send_sizes is not None and recv_sizes is None:
-            return composites.all_to_all_asking_sizes(self._dispatcher, x, axes, send_sizes, out)
+            return operations.all_to_all_asking_sizes(self._dispatcher, x, axes, send_sizes, out)
         return self._dispatcher.run("all_to_all", x, (*axes, send_sizes, recv_sizes), out)
 
     def barrier(self) -> None:
         """Wait until every rank has called this."""
-        composites.start_barrier(self._dispatcher, is_blocking=True).wait()
+        operations.start_barrier(self._dispatcher, is_blocking=True).wait()
 
     def send(self, x: Any, dst: int | None, *, tag: int = 0) -> None:
         """Send `x`, and wait for its receive. None as `dst` does nothing."""
-        composites.start_exchange(
+        operations.start_exchange(
             self._dispatcher, "send", x, dst, None, None, None, tag, is_blocking=True
         ).wait()
 
     def recv(self, src: int | None, *, like: Any = None, out: Any = None, tag: int = 0) -> Any:
         """Receive an array like `like`, or into `out`. None as `src` gives None."""
-        return composites.start_exchange(
+        return operations.start_exchange(
             self._dispatcher, "recv", None, None, src, like, out, tag, is_blocking=True
         ).wait()
 
@@ -149,7 +149,7 @@ class Communicator:
         tag: int = 0,
     ) -> Any:
         """Send and receive at once, so that rings cannot deadlock. `like` defaults to `x`."""
-        return composites.start_exchange(
+        return operations.start_exchange(
             self._dispatcher, "sendrecv", x, dst, src, like, out, tag, is_blocking=True
         ).wait()
 
@@ -197,17 +197,17 @@ class Communicator:
         return self._dispatcher.start("all_to_all", x, args, out)
 
     def ibarrier(self) -> Work[None]:
-        return composites.start_barrier(self._dispatcher, is_blocking=False)
+        return operations.start_barrier(self._dispatcher, is_blocking=False)
 
     def isend(self, x: Any, dst: int | None, *, tag: int = 0) -> Work[None]:
-        return composites.start_exchange(
+        return operations.start_exchange(
             self._dispatcher, "send", x, dst, None, None, None, tag, is_blocking=False
         )
 
     def irecv(
         self, src: int | None, *, like: Any = None, out: Any = None, tag: int = 0
     ) -> Work[Any]:
-        return composites.start_exchange(
+        return operations.start_exchange(
             self._dispatcher, "recv", None, None, src, like, out, tag, is_blocking=False
         )
 
@@ -221,21 +221,21 @@ class Communicator:
         out: Any = None,
         tag: int = 0,
     ) -> Work[Any]:
-        return composites.start_exchange(
+        return operations.start_exchange(
             self._dispatcher, "sendrecv", x, dst, src, like, out, tag, is_blocking=False
         )
 
     def broadcast_object(self, obj: Any, root: int = 0) -> Any:
         """Every rank, the root too, gets a copy of the root's `obj`, made by pickling."""
-        return composites.broadcast_object(self._dispatcher, obj, root)
+        return operations.broadcast_object(self._dispatcher, obj, root)
 
     def all_gather_object(self, obj: Any) -> list[Any]:
         """Copies of every rank's `obj`, in rank order, made by pickling."""
-        return composites.all_gather_object(self._dispatcher, obj)
+        return operations.all_gather_object(self._dispatcher, obj)
 
     def split(self, color: int | None, key: int = 0) -> Communicator | None:
         """All ranks call this. Those of one color form a communicator, ordered by key and rank."""
-        dispatcher = composites.split(self._dispatcher, color, key)
+        dispatcher = operations.split(self._dispatcher, color, key)
         return None if dispatcher is None else Communicator._over(dispatcher)
 
     def group(self, ranks: Iterable[int]) -> Communicator:
@@ -243,7 +243,7 @@ class Communicator:
 
         It still works after a rank is lost, so survivors can go on together.
         """
-        return Communicator._over(composites.group(self._dispatcher, ranks))
+        return Communicator._over(operations.group(self._dispatcher, ranks))
 
     def close(self) -> None:
         """Release this handle. It does not wait for other ranks, and never finalizes MPI."""

@@ -11,11 +11,11 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 from numpy.typing import DTypeLike
 
+from collectives._calls.dtypes import as_dtype
+from collectives._diagnostics.callsite import format_site
+from collectives._diagnostics.format import format_array
 from collectives.call import Call
-from collectives.dtypes import as_dtype
 from collectives.errors import PlaceholderError
-from collectives.sites import format_site
-from collectives.wording import format_array
 
 __tracebackhide__ = True
 

@@ -7,11 +7,11 @@ from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import NamedTuple
 
+from collectives._calls.dispatch import Dispatcher
+from collectives._calls.hooks import Watcher
+from collectives._trace.trace import Trace, as_watchers, watch_rank
 from collectives.backend import Backend
 from collectives.communicator import Communicator
-from collectives.dispatch import Dispatcher
-from collectives.trace import Trace, as_watchers, watch_rank
-from collectives.watchers import Watcher
 
 __tracebackhide__ = True
 

@@ -13,17 +13,17 @@ _HOMES = {
     "Hccl": "hccl.singleton",
     "RankTable": "hccl.rank_table",
     "RankTableError": "hccl.rank_table",
-    "dry_run": "solo",
-    "run": "emulation",
+    "dry_run": "_dry_run",
+    "run": "_run",
 }
 
 if TYPE_CHECKING:
     from fakehccl import manage
-    from fakehccl.emulation import run
+    from fakehccl._dry_run import dry_run
+    from fakehccl._run import run
     from fakehccl.faults import Corrupt, Crash
     from fakehccl.hccl.rank_table import RankTable, RankTableError
     from fakehccl.hccl.singleton import Hccl
-    from fakehccl.solo import dry_run
 else:
 
     def __getattr__(name: str) -> object:

@@ -6,9 +6,9 @@ import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from collectives.arguments import as_integer
-from collectives.arrays import Array, raw_bits
-from collectives.watchers import Event
+from collectives._calls.arguments import as_integer
+from collectives._calls.arrays import Array, raw_bits
+from collectives._calls.hooks import Event
 from fakehccl.runtime.world import World
 
 __tracebackhide__ = True

@@ -37,7 +37,7 @@ RETURNED = [
     "collectives.sharding.dist_attr:OpDistAttr",
     "collectives.sharding.dist_attr:TensorDistAttr",
     "fakehccl.hccl.table_forms:Device",
-    "fakehccl.solo:DryRun",
+    "fakehccl._dry_run:DryRun",
 ]
 
 

@@ -7,13 +7,13 @@ if the backend is wrong. Four ranks are enough to exercise every check fully.
 from collections.abc import Callable
 
 from collectives.communicator import Communicator
-from collectives.conformance import buffers, groups, moves, ordering, reductions
+from collectives.conformance import buffers, groups, moves, order, reductions
 
 __all__ = ["CHECKS", "run"]
 
 CHECKS: tuple[Callable[[Communicator], None], ...] = tuple(
     check
-    for module in (reductions, moves, buffers, ordering, groups)
+    for module in (reductions, moves, buffers, order, groups)
     for name, check in vars(module).items()
     if name.startswith("check_")
 )

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from collectives.arrays import Array
+from collectives._calls.arrays import Array
 from collectives.communicator import Communicator
 from collectives.conformance.samples import DTYPES, expect, expect_equal, samples, uneven_sizes
 

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from collectives.arrays import Array
-from collectives.dtypes import bfloat16
+from collectives._calls.arrays import Array
+from collectives._calls.dtypes import bfloat16
 
 __tracebackhide__ = True
 

@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 from numpy.typing import DTypeLike
 
-from collectives.arrays import Array
-from collectives.dtypes import as_dtype
+from collectives._calls.arrays import Array
+from collectives._calls.dtypes import as_dtype
 from collectives.kernels.kernel import Kernel
 from collectives.kernels.notation import Notation
 from collectives.kernels.operation import DType, Operation

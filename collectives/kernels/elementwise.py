@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from collectives.arrays import Array
+from collectives._calls.arrays import Array
 from collectives.kernels.kernel import kernel
 from collectives.kernels.notation import read_rule
 from collectives.kernels.operation import Operation, unbroadcast

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from collectives.arrays import Array
+from collectives._calls.arrays import Array
 from collectives.communicator import Communicator
 from collectives.kernels.choice import choose, follow
 from collectives.kernels.operands import Operand, bring, held

@@ -6,8 +6,8 @@ from typing import Literal
 
 import numpy as np
 
-from collectives.arguments import as_integer
-from collectives.arrays import Array
+from collectives._calls.arguments import as_integer
+from collectives._calls.arrays import Array
 from collectives.kernels.kernel import kernel
 from collectives.kernels.manual_split import RowBlocks, manual_rule, read_split
 from collectives.kernels.notation import numbered, read_rule

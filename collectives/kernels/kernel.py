@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from collectives.arguments import as_integer
+from collectives._calls.arguments import as_integer
 from collectives.kernels.choice import Held, choose
 from collectives.kernels.execution import execute
 from collectives.kernels.operands import as_operands, shared_communicator

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from collectives.arrays import Array, as_array
+from collectives._calls.arrays import Array, as_array
 from collectives.communicator import Communicator
 from collectives.kernels.choice import Held
 from collectives.kernels.operation import is_floating

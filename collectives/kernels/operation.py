@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from collectives.arrays import Array
-from collectives.dtypes import is_bfloat16
+from collectives._calls.arrays import Array
+from collectives._calls.dtypes import is_bfloat16
 from collectives.kernels.rule import Rule
 from collectives.sharding.boxes import Box
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from collectives.arrays import Array
+from collectives._calls.arrays import Array
 from collectives.kernels.kernel import kernel
 from collectives.kernels.notation import numbered, read_rule
 from collectives.kernels.operation import Operation, checked_dims, inexact_dtype, widened

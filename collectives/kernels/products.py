@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from collectives.arrays import Array
+from collectives._calls.arrays import Array
 from collectives.kernels.kernel import kernel
 from collectives.kernels.notation import read_rule
 from collectives.kernels.operation import Operation, unbroadcast

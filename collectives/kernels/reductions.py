@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from collectives.arrays import Array
+from collectives._calls.arrays import Array
 from collectives.kernels.kernel import kernel
 from collectives.kernels.notation import numbered, read_rule
 from collectives.kernels.operation import (

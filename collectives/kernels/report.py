@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 from weakref import WeakSet
 
+from collectives._diagnostics.format import format_columns
 from collectives.kernels.execution import Application
 from collectives.sharding.annotations import Tensor
 from collectives.sharding.array import ShardedArray
 from collectives.sharding.layout import Layout
 from collectives.sharding.parameter import Parameter
 from collectives.sharding.watching import Move, Watcher
-from collectives.wording import format_columns
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from collectives.arrays import Array
-from collectives.dtypes import USE_SUPPORTED, is_supported
+from collectives._calls.arrays import Array
+from collectives._calls.dtypes import USE_SUPPORTED, is_supported
 from collectives.kernels.operation import DType
 from collectives.kernels.rule import Shape
 from collectives.placeholder import Placeholder, derived_placeholder

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from collectives._trace.trace import Trace
 from collectives.backend import Backend
 from collectives.communicator import Communicator
 from collectives.errors import UnsupportedError
 from collectives.mpi.library import load
 from collectives.registry import DEFAULT_TIMEOUT, ambient_world, check_options
-from collectives.trace import Trace
 
 if TYPE_CHECKING:
     from mpi4py import MPI

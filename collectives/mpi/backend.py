@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 from mpi4py import MPI
 
-from collectives.arrays import Array
+from collectives._calls.arrays import Array
+from collectives._diagnostics.deadlock import Failed
 from collectives.backend import Backend, Work
 from collectives.call import POINT_TO_POINT, Call
-from collectives.diagnosis import Failed
 from collectives.errors import CollectiveError, MismatchError, UnsupportedError
 from collectives.mpi import notes
 from collectives.mpi.channel import Channel

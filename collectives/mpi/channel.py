@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING
 
 from mpi4py import MPI
 
-from collectives.agreement import name_group
+from collectives._diagnostics.deadlock import Reason
+from collectives._diagnostics.format import format_ranks, format_table, group_rows
+from collectives._diagnostics.mismatch import name_group
 from collectives.call import Call
-from collectives.diagnosis import Reason
 from collectives.errors import MismatchError
 from collectives.mpi import notes
 from collectives.mpi.checking import Headers
 from collectives.mpi.progress import COLLECTIVES, Lane, LaneKey
 from collectives.mpi.verdict import counterpart
-from collectives.wording import format_ranks, format_table, group_rows
 
 if TYPE_CHECKING:
     from collectives.mpi.job import Job

@@ -15,7 +15,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from mpi4py import MPI
 
-from collectives.agreement import (
+from collectives._calls.arrays import Array
+from collectives._calls.reduction import fold
+from collectives._diagnostics.format import format_table, group_rows
+from collectives._diagnostics.mismatch import (
     compare_collectives,
     compare_messages,
     is_pairwise,
@@ -23,13 +26,10 @@ from collectives.agreement import (
     pairwise_lengths,
     signature,
 )
-from collectives.arrays import Array
 from collectives.call import Call
 from collectives.errors import MismatchError
 from collectives.mpi.moves import REPLY_TAGS, move_message
 from collectives.mpi.progress import Lane, Phases
-from collectives.reduction import fold
-from collectives.wording import format_table, group_rows
 
 # A header is a digest, a balance (see `_balance`) and a payload.
 _WORDS = 16

@@ -11,8 +11,9 @@ from typing import Any
 
 from mpi4py import MPI
 
+from collectives._diagnostics.callsite import call_site, format_site
+from collectives._diagnostics.deadlock import Failed, Returned, error_for, leak_error
 from collectives.call import Call
-from collectives.diagnosis import Failed, Returned, error_for, leak_error
 from collectives.errors import DeadlockError, LeakError, UnsupportedError
 from collectives.mpi import notes
 from collectives.mpi.channel import WORLD, Channel
@@ -21,7 +22,6 @@ from collectives.mpi.moves import COLLECTIVE_TAG
 from collectives.mpi.progress import Operation, advance_all
 from collectives.mpi.waiting import POLLS_BEFORE_YIELDING, QUICK_POLLS, pause
 from collectives.mpi.watchdog import Watchdog
-from collectives.sites import call_site, format_site
 
 __tracebackhide__ = True
 

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 from mpi4py import MPI
 
-from collectives.arguments import LARGEST_TAG
-from collectives.arrays import Array
+from collectives._calls.arguments import LARGEST_TAG
+from collectives._calls.arrays import Array
+from collectives._calls.buffers import cut
+from collectives._calls.reduction import fold
 from collectives.call import Call
 from collectives.errors import UnsupportedError
 from collectives.mpi.progress import Phases
-from collectives.reduction import fold
-from collectives.transfer import cut
 
 # Users' messages keep their tags. Receivers' replies come next, and then all collectives share one.
 REPLY_TAGS = LARGEST_TAG + 1

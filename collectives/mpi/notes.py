@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
+from collectives._diagnostics.deadlock import Failed, Reason
 from collectives.call import Call
-from collectives.diagnosis import Failed, Reason
 from collectives.errors import DeadlockError
 from collectives.mpi.progress import LaneKey
 from collectives.mpi.verdict import Counts, Report

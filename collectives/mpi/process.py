@@ -14,7 +14,7 @@ from typing import NoReturn
 
 from mpi4py import MPI
 
-from collectives.diagnosis import Failed
+from collectives._diagnostics.deadlock import Failed
 from collectives.mpi.job import Job, live_jobs, serve_all, serve_until
 
 __tracebackhide__ = True

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 from mpi4py import MPI
 
+from collectives._diagnostics.deadlock import Failed, Reason
 from collectives.backend import Work
 from collectives.call import Call
-from collectives.diagnosis import Failed, Reason
 from collectives.errors import MismatchError
 
 if TYPE_CHECKING:

@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
+from collectives._calls.hooks import Watcher
 from collectives.backend import Backend
 from collectives.communicator import Communicator
 from collectives.mpi.library import load
 from collectives.registry import DEFAULT_TIMEOUT, AmbientWorld, ambient_world, init
-from collectives.watchers import Watcher
 
 if TYPE_CHECKING:
     from mpi4py import MPI

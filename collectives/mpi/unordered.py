@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 from mpi4py import MPI
 
+from collectives._calls.reduction import divide
 from collectives.call import Call
 from collectives.mpi.moves import LONGEST_MESSAGE
 from collectives.mpi.progress import Phases
-from collectives.reduction import divide
 
 _OPS = {"sum": MPI.SUM, "avg": MPI.SUM, "prod": MPI.PROD, "max": MPI.MAX, "min": MPI.MIN}
 

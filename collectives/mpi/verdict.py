@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from collectives.call import Call
-from collectives.diagnosis import (
+from collectives._diagnostics.deadlock import (
     Blocked,
     Elsewhere,
     Failed,
@@ -15,9 +14,10 @@ from collectives.diagnosis import (
     deadlock_error,
     format_standings,
 )
+from collectives._diagnostics.format import format_ranks
+from collectives.call import Call
 from collectives.errors import DeadlockError
 from collectives.mpi.progress import COLLECTIVES, LaneKey
-from collectives.wording import format_ranks
 
 Counts = dict[bytes, dict[LaneKey, int]]
 """A number of calls, by communicator and lane."""

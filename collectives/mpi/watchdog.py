@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from typing import TYPE_CHECKING
 
-from collectives.diagnosis import Elsewhere, Failed, Returned
+from collectives._diagnostics.deadlock import Elsewhere, Failed, Returned
 from collectives.mpi import notes
 from collectives.mpi.progress import Operation
 from collectives.mpi.verdict import Awaited, Report, find_deadlock, timeout_error

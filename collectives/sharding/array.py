@@ -6,10 +6,10 @@ from typing import Any, NoReturn, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from collectives.arguments import as_rank
-from collectives.arrays import as_array
+from collectives._calls.arguments import as_rank
+from collectives._calls.arrays import as_array
+from collectives._calls.dtypes import as_dtype
 from collectives.communicator import Communicator
-from collectives.dtypes import as_dtype
 from collectives.placeholder import Placeholder
 from collectives.sharding.boxes import box_shape, format_box
 from collectives.sharding.errors import LayoutError

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from collectives._calls.dtypes import as_dtype, is_bfloat16
 from collectives.communicator import Communicator
-from collectives.dtypes import as_dtype, is_bfloat16
 from collectives.sharding import philox
 from collectives.sharding.array import ShardedArray, checked_shape
 from collectives.sharding.boxes import Box, box_shape

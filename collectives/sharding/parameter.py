@@ -8,8 +8,8 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from collectives._calls.dtypes import as_dtype
 from collectives.communicator import Communicator
-from collectives.dtypes import as_dtype
 from collectives.placeholder import Placeholder, derived_placeholder
 from collectives.sharding.array import ShardedArray, checked_shape, replicated
 from collectives.sharding.dist_attr import TensorDistAttr, read_dist_attr

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from collectives._diagnostics.callsite import call_site, format_site
+from collectives._diagnostics.format import format_ranks
 from collectives.communicator import Communicator
 from collectives.errors import MismatchError
 from collectives.placeholder import Placeholder
 from collectives.sharding.boxes import Box, box_shape, format_box, global_index
 from collectives.sharding.layout import Layout
 from collectives.sharding.shards import Local
-from collectives.sites import call_site, format_site
-from collectives.wording import format_ranks
 
 __tracebackhide__ = True
 

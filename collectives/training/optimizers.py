@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from collectives.arrays import Array
+from collectives._calls.arrays import Array
 from collectives.kernels.operation import is_floating, widened
 from collectives.kernels.shards import laid_out
 from collectives.placeholder import Placeholder

@@ -9,11 +9,11 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from collectives import kernels
-from collectives.arguments import as_integer
-from collectives.arrays import as_array
+from collectives._calls.arguments import as_integer
+from collectives._calls.arrays import as_array
+from collectives._calls.dtypes import as_dtype
 from collectives.backend import Work
 from collectives.communicator import Communicator
-from collectives.dtypes import as_dtype
 from collectives.kernels.operation import is_floating
 from collectives.kernels.shards import Spec, laid_out
 from collectives.placeholder import Placeholder

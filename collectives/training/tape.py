@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from collectives.arrays import as_array
+from collectives._calls.arrays import as_array
 from collectives.kernels.execution import Application
 from collectives.kernels.operation import is_floating
 from collectives.sharding.array import ShardedArray

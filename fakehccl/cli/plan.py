@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from collectives.dtypes import as_dtype
+from collectives._calls.dtypes import as_dtype
+from collectives._diagnostics.format import format_columns, format_ranks
 from collectives.sharding import (
     Layout,
     LayoutError,
@@ -23,7 +24,6 @@ from collectives.sharding import (
 )
 from collectives.sharding.placements import Placement
 from collectives.sharding.steps import Step
-from collectives.wording import format_columns, format_ranks
 
 _MOST_RANKS = 2**20
 _MOST_ROWS = 16

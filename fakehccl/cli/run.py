@@ -6,13 +6,13 @@ import os
 import shlex
 from typing import Any
 
-from fakehccl.backend import NAME
-from fakehccl.emulation import as_cluster
+from fakehccl._run import as_cluster
 from fakehccl.hccl.chips import CHIPS, find_chip
 from fakehccl.hccl.rank_table import RankTable
 from fakehccl.launcher.options import Options
 from fakehccl.launcher.script import Script
 from fakehccl.launcher.tracing import check_trace_file
+from fakehccl.runtime.backend import NAME
 from fakehccl.runtime.switching import MOST_THREADS
 
 _USAGE = "%(prog)s [-n N] [options] (script.py | -m module) [args ...]"

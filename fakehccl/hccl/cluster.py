@@ -6,7 +6,7 @@ import os
 from dataclasses import dataclass
 from functools import cached_property
 
-from collectives.arguments import as_integer
+from collectives._calls.arguments import as_integer
 from fakehccl.hccl.chips import Chip, find_chip
 from fakehccl.hccl.rank_table import MAX_RANKS, RankTable, fill_servers
 

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from collectives._diagnostics.format import join_words
 from collectives.errors import UnsupportedError
-from collectives.wording import join_words
 from fakehccl.hccl.chips import Chip
 from fakehccl.hccl.rank_table import RankTable
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from functools import partial
 
 from collectives import Call, UnsupportedError
-from collectives.sites import format_site
-from collectives.watchers import Event, Watcher
+from collectives._calls.hooks import Event, Watcher
+from collectives._diagnostics.callsite import format_site
 from fakehccl.hccl.chips import Chip
 from fakehccl.hccl.cluster import Cluster
 from fakehccl.hccl.results import Result

@@ -7,9 +7,9 @@ from collections import Counter
 from collections.abc import Iterable, Sequence, Set
 
 from collectives import Communicator
-from collectives.arguments import as_integer
+from collectives._calls.arguments import as_integer
 from fakehccl.hccl import state
-from fakehccl.hccl.naming import check_same_name
+from fakehccl.hccl.group_names import check_same_name
 from fakehccl.hccl.results import HcclError, Result
 
 __tracebackhide__ = True

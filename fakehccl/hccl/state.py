@@ -12,10 +12,10 @@ from dataclasses import dataclass
 import collectives
 from collectives import Communicator, UnsupportedError
 from collectives.registry import AmbientWorld, ambient_world, find_factory, started_by_mpi_launcher
-from fakehccl.backend import NAME
 from fakehccl.hccl.cluster import Cluster
 from fakehccl.hccl.limits import limits_of
 from fakehccl.hccl.rank_table import RankTable
+from fakehccl.runtime.backend import NAME
 from fakehccl.runtime.world import World
 
 __tracebackhide__ = True

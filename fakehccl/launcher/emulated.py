@@ -15,15 +15,12 @@ from functools import partial
 from pathlib import Path
 
 from collectives import Communicator
-from collectives.sites import site_of_raise
-from collectives.timeline.journal import Journal
-from fakehccl.compute_threads import one_compute_thread, one_thread_variables
-from fakehccl.emulation import Emulation
-from fakehccl.launcher.console import Console
-from fakehccl.launcher.frameworks import serving_frameworks
-from fakehccl.launcher.launch import Launch, allow_clean_exit
-from fakehccl.launcher.options import Options
-from fakehccl.launcher.outcome import (
+from collectives._diagnostics.callsite import site_of_raise
+from collectives._trace.journal import Journal
+from fakehccl._run import Emulation
+from fakehccl.jobs.console import Console
+from fakehccl.jobs.environment import LOOPBACK, free_port, job_variables
+from fakehccl.jobs.outcome import (
     SECONDS_AFTER_FAILURE,
     Failure,
     Stop,
@@ -32,18 +29,21 @@ from fakehccl.launcher.outcome import (
     format_traceback,
     report,
 )
-from fakehccl.launcher.processes import (
+from fakehccl.jobs.processes import (
     adopt_orphans,
     handle_in_this_process,
     kill_descendants,
     stopping_signals,
 )
+from fakehccl.launcher.frameworks import serving_frameworks
+from fakehccl.launcher.launch import Launch, allow_clean_exit
+from fakehccl.launcher.options import Options
 from fakehccl.launcher.rank_modules import UserModules
 from fakehccl.launcher.rank_state import Attributes, Environ, WorkingDirectory
 from fakehccl.launcher.stand_ins import StandIns
 from fakehccl.launcher.tracing import TraceLog
-from fakehccl.launcher.variables import LOOPBACK, free_port, job_variables
 from fakehccl.launcher.watchdog import TIME_IS_UP, fork_under_watch
+from fakehccl.runtime.compute_threads import one_compute_thread, one_thread_variables
 from fakehccl.runtime.rank import Rank, current_rank
 from fakehccl.runtime.switching import Stopped
 

@@ -8,12 +8,12 @@ import time
 from contextlib import suppress
 from typing import NoReturn
 
-from fakehccl.launcher import wire
-from fakehccl.launcher.processes import adopt_orphans, end_with_parent, kill_descendants
+from fakehccl.jobs import protocol
+from fakehccl.jobs.processes import adopt_orphans, end_with_parent, kill_descendants
+from fakehccl.jobs.protocol import Stream
+from fakehccl.jobs.stacks import Stacks, whereabouts
 from fakehccl.launcher.script import Script
-from fakehccl.launcher.stacks import Stacks, whereabouts
 from fakehccl.launcher.user_code import UserCode
-from fakehccl.launcher.wire import Stream
 
 NEXT_STEP = signal.SIGUSR1
 """Every mpiexec forwards this one. The first asks where the rank is, and the second stops it."""
@@ -105,7 +105,7 @@ class _Keeper:
         """Messages are read first and sent last, so that they follow the output before them."""
         found = {stream: self._read(stream) for stream in sorted(self._pipes, reverse=True)}
         for stream, data in sorted(found.items()):
-            wire.send(_TO_MPIEXEC, self._rank, stream, data)
+            protocol.send(_TO_MPIEXEC, self._rank, stream, data)
         self._has_result |= bool(found.get(Stream.RESULT))
 
     def _read(self, stream: Stream) -> bytes:
@@ -126,4 +126,4 @@ class _Keeper:
             self._kill_time = time.monotonic() + SECONDS_TO_UNWIND
 
     def _tell(self, kind: str, *details: object) -> None:
-        wire.send(_TO_MPIEXEC, self._rank, Stream.KEEPER, wire.message(kind, *details))
+        protocol.send(_TO_MPIEXEC, self._rank, Stream.KEEPER, protocol.message(kind, *details))

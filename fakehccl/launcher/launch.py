@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from collectives.errors import CollectiveError, UnsupportedError
+from fakehccl.jobs.outcome import exit_status
 from fakehccl.launcher.options import Options
-from fakehccl.launcher.outcome import exit_status
 from fakehccl.launcher.user_code import UserCode
-from fakehccl.runtime.isolation import ProcessState
+from fakehccl.runtime.engines.swap import ProcessState
 
 __tracebackhide__ = True
 

@@ -3,7 +3,7 @@
 import threading
 from contextlib import suppress
 
-from fakehccl.launcher.console import Console
+from fakehccl.jobs.console import Console
 from fakehccl.launcher.mpi_rank import input_fifo
 
 # A debugger that prompts again within this time keeps the terminal, though other ranks wait.

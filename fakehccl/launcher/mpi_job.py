@@ -17,23 +17,24 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from collectives.diagnosis import Elsewhere, format_standings
+from collectives._diagnostics.deadlock import Elsewhere, format_standings
 from collectives.errors import UnsupportedError
-from fakehccl.launcher import mpi_rank, wire
-from fakehccl.launcher.console import STDERR, Console
-from fakehccl.launcher.keeper import NEXT_STEP, SECONDS_TO_UNWIND
-from fakehccl.launcher.mpi_input import InputServer
-from fakehccl.launcher.mpiexec import mpi_command
-from fakehccl.launcher.options import Options
-from fakehccl.launcher.outcome import SECONDS_AFTER_FAILURE, Failure, Stop, report
-from fakehccl.launcher.processes import (
+from fakehccl.jobs import protocol
+from fakehccl.jobs.console import STDERR, Console
+from fakehccl.jobs.mpiexec import mpi_command
+from fakehccl.jobs.outcome import SECONDS_AFTER_FAILURE, Failure, Stop, report
+from fakehccl.jobs.processes import (
     adopt_orphans,
     end_with_parent,
     kill_descendants,
     stopping_signals,
 )
+from fakehccl.jobs.protocol import Stream
+from fakehccl.launcher import mpi_rank
+from fakehccl.launcher.keeper import NEXT_STEP, SECONDS_TO_UNWIND
+from fakehccl.launcher.mpi_input import InputServer
+from fakehccl.launcher.options import Options
 from fakehccl.launcher.tracing import TraceLog
-from fakehccl.launcher.wire import Stream
 
 _SECONDS_TO_ANSWER = 5.0
 _SECONDS_BETWEEN_LOOKS = 0.1
@@ -112,7 +113,7 @@ class MpiJob:
                 self._take(line + b"\n")
 
     def _take(self, line: bytes) -> None:
-        piece = wire.receive(line)
+        piece = protocol.receive(line)
         if piece is None:
             if self._stop is None:  # after that, mpiexec only complains of what we do to it
                 self._console.write(None, STDERR, line)

@@ -17,22 +17,22 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import collectives
+from collectives._trace.journal import Journal
 from collectives.errors import UnsupportedError
 from collectives.mpi.library import load
 from collectives.registry import AmbientWorld, ambient_world, find_factory
-from collectives.timeline.journal import Journal
 from fakehccl.hccl.cluster import Cluster
 from fakehccl.hccl.rank_table import Device, RankTable
 from fakehccl.hccl.state import on_cluster
-from fakehccl.launcher import wire
-from fakehccl.launcher.console import text_input
+from fakehccl.jobs import protocol
+from fakehccl.jobs.console import text_input
+from fakehccl.jobs.environment import LOOPBACK, free_port, job_variables
+from fakehccl.jobs.outcome import Failure
+from fakehccl.jobs.protocol import Stream
 from fakehccl.launcher.frameworks import serving_frameworks
 from fakehccl.launcher.keeper import UNWIND, fork_under_keeper
 from fakehccl.launcher.launch import Launch
 from fakehccl.launcher.options import Options
-from fakehccl.launcher.outcome import Failure
-from fakehccl.launcher.variables import LOOPBACK, free_port, job_variables
-from fakehccl.launcher.wire import Stream
 
 __tracebackhide__ = True
 
@@ -77,7 +77,7 @@ class MpiLaunch(Launch):
     def tell(self, stream: Stream, kind: str, *details: Any) -> None:
         """Send the launcher a message, which `MpiJob._hear` acts on."""
         with open(self._pipes[stream], "wb", closefd=False) as pipe:
-            pipe.write(wire.message(kind, *details))
+            pipe.write(protocol.message(kind, *details))
 
     def run(self) -> None:
         with ExitStack() as stack:

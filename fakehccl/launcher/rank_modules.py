@@ -7,7 +7,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from fakehccl.launcher.user_code import FRAMEWORKS, UserCode
-from fakehccl.runtime.isolation import ProcessState
+from fakehccl.runtime.engines.swap import ProcessState
 
 _import_system: Any = _bootstrap
 

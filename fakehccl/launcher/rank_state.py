@@ -6,7 +6,7 @@ import os
 import sys
 from typing import Any, NamedTuple
 
-from fakehccl.runtime.isolation import ProcessState
+from fakehccl.runtime.engines.swap import ProcessState
 
 _Variables = dict[bytes, bytes]
 

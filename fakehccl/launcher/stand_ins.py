@@ -13,8 +13,8 @@ from types import ModuleType
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from fakehccl.launcher.console import STDERR, STDOUT, Console, text_input, text_output
-from fakehccl.launcher.outcome import Stop
+from fakehccl.jobs.console import STDERR, STDOUT, Console, text_input, text_output
+from fakehccl.jobs.outcome import Stop
 from fakehccl.launcher.rank_state import Loggers
 from fakehccl.launcher.user_code import UserCode
 from fakehccl.runtime.rank import Rank, current_rank

@@ -6,11 +6,11 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from collectives.timeline.journal import settle
-from collectives.timeline.records import Record
-from collectives.timeline.writing import write_trace
-from fakehccl.launcher.console import Console
-from fakehccl.outputs import check_output
+from collectives._trace.journal import settle
+from collectives._trace.records import Record
+from collectives._trace.writer import write_trace
+from fakehccl.cli.output import check_output
+from fakehccl.jobs.console import Console
 
 
 def check_trace_file(path: str, *inputs: str | None) -> str:

@@ -8,17 +8,17 @@ from typing import NoReturn
 
 import psutil
 
-from collectives.diagnosis import Elsewhere, format_standings
-from fakehccl.launcher.console import Console
-from fakehccl.launcher.options import Options
-from fakehccl.launcher.outcome import TIMED_OUT, Stop, describe_script
-from fakehccl.launcher.processes import (
+from collectives._diagnostics.deadlock import Elsewhere, format_standings
+from fakehccl.jobs.console import Console
+from fakehccl.jobs.outcome import TIMED_OUT, Stop, describe_script
+from fakehccl.jobs.processes import (
     adopt_orphans,
     end_with_parent,
     kill_descendants,
     stopping_signals,
 )
-from fakehccl.launcher.stacks import MOST_STACKS, Stack, Stacks, whereabouts
+from fakehccl.jobs.stacks import MOST_STACKS, Stack, Stacks, whereabouts
+from fakehccl.launcher.options import Options
 from fakehccl.launcher.tracing import TraceLog
 from fakehccl.launcher.user_code import UserCode
 

@@ -19,7 +19,7 @@ pytest_runtest_makereport = tracebacks.drop_our_frames
 @pytest.hookimpl(tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     if options.uses_mpi(early_config):
-        from fakehccl.pytest_plugin.mpi.joining import send_regrets
+        from fakehccl.pytest_plugin.mpi.collection import send_regrets
 
         early_config.add_cleanup(lambda: send_regrets(early_config))
 
@@ -28,14 +28,14 @@ def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", marker.HELP)
     options.check(config)
     if options.uses_mpi(config):
-        from fakehccl.pytest_plugin.mpi.joining import Joining
+        from fakehccl.pytest_plugin.mpi.collection import Joining
 
         config.pluginmanager.register(Joining(config), "fakehccl-joining")
 
 
 def pytest_collection_finish(session: pytest.Session) -> None:
     if any(map(_needs_ranks, session.items)):
-        session.config.pluginmanager.import_plugin("fakehccl.pytest_plugin.running")
+        session.config.pluginmanager.import_plugin("fakehccl.pytest_plugin.hooks")
 
 
 def _needs_ranks(item: pytest.Item) -> bool:

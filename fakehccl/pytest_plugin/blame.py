@@ -7,8 +7,8 @@ import unittest
 import pytest
 
 from collectives import CollectiveError, PeerLostError
-from collectives.wording import format_ranks
-from fakehccl.pytest_plugin.properties import is_rejection
+from collectives._diagnostics.format import format_ranks
+from fakehccl.pytest_plugin.hypothesis import is_rejection
 from fakehccl.pytest_plugin.tracebacks import chain_of
 
 _MOST_OTHERS = 4

@@ -13,7 +13,7 @@ from typing import Any
 import pytest
 
 from collectives import Communicator
-from fakehccl.pytest_plugin.copying import own_copy
+from fakehccl.pytest_plugin.copies import own_copy
 from fakehccl.pytest_plugin.fixtures import PerRank
 
 __tracebackhide__ = True

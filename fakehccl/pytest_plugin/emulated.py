@@ -6,14 +6,14 @@ from typing import Any
 import pytest
 
 from collectives import Communicator
-from collectives.wording import format_error
-from fakehccl.emulation import Emulation
-from fakehccl.pytest_plugin import properties
+from collectives._diagnostics.format import format_error
+from fakehccl._run import Emulation
+from fakehccl.pytest_plugin import hypothesis
 from fakehccl.pytest_plugin.blame import Blame, blame_for, describe_others
 from fakehccl.pytest_plugin.body import Body
 from fakehccl.pytest_plugin.isolation import Patches, Streams, UnreadOutput, mocks_entered_once
 from fakehccl.pytest_plugin.marker import Job
-from fakehccl.runtime.isolation import WarningFilters
+from fakehccl.runtime.engines.swap import WarningFilters
 
 __tracebackhide__ = True
 
@@ -31,7 +31,7 @@ class EmulatedRunner:
         filters = [WarningFilters()] if job.engine == "greenlet" else []  # threads have their own
         for state in (*outputs, Streams(self._item.config), patches, *filters):
             emulation.world.scheduler.isolate(state)
-        enter_example = properties.carry_example()
+        enter_example = hypothesis.carry_example()
 
         def program(comm: Communicator) -> Any:
             with ExitStack() as exits, enter_example(), patches.context() as patch:
@@ -47,7 +47,7 @@ class EmulatedRunner:
             raise _explain(emulation)
         return emulation.world.results[0]
 
-    def run_property(self, test: properties.Property) -> None:
+    def run_property(self, test: hypothesis.Property) -> None:
         test.search(self.run)
 
 

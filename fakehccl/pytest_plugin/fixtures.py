@@ -50,7 +50,7 @@ def torch_distributed() -> PerRank:
     import torch.distributed
 
     from fakehccl.adapters.torch import distributed
-    from fakehccl.launcher.variables import variables
+    from fakehccl.jobs.environment import variables
 
     def initialise(scope: RankScope) -> Any:
         for name, value in variables(scope.comm.rank, scope.comm.size).items():

@@ -12,7 +12,7 @@ from typing import Any
 
 import pytest
 
-from fakehccl.runtime.isolation import ProcessState
+from fakehccl.runtime.engines.swap import ProcessState
 
 __tracebackhide__ = True
 

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from collectives.arrays import Array
+from collectives._calls.arrays import Array
+from collectives._calls.buffers import cut
+from collectives._calls.reduction import fold
 from collectives.call import Call
-from collectives.reduction import fold
-from collectives.transfer import cut
 
 # A large reduction goes through its arrays in pieces that stay in the processor's cache.
 _PIECE_BYTES = 1 << 18

@@ -6,10 +6,10 @@ from collections import deque
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from collectives.agreement import compare_collectives, compare_messages
+from collectives._diagnostics.deadlock import Failed, Reason
+from collectives._diagnostics.mismatch import compare_collectives, compare_messages
 from collectives.backend import Work
 from collectives.call import Call
-from collectives.diagnosis import Failed, Reason
 from collectives.errors import MismatchError
 from fakehccl.runtime.exchange import exchange
 

@@ -7,10 +7,10 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import WeakKeyDictionary
 
+from collectives._diagnostics.callsite import Site, call_site
+from collectives._diagnostics.deadlock import Failed, Reason, error_for, leak_error
 from collectives.call import Call
-from collectives.diagnosis import Failed, Reason, error_for, leak_error
 from collectives.errors import CollectiveError, UnsupportedError
-from collectives.sites import Site, call_site
 from fakehccl.runtime.matching import Channel, Post
 
 if TYPE_CHECKING:

@@ -6,7 +6,7 @@ import random
 from collections import deque
 from collections.abc import Callable
 
-from fakehccl.runtime.isolation import ProcessState, Swapper
+from fakehccl.runtime.engines.swap import ProcessState, Swapper
 from fakehccl.runtime.switching import Engine
 
 __tracebackhide__ = True

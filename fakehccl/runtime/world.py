@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from collectives.diagnosis import (
+from collectives._diagnostics.callsite import site_of, site_of_raise
+from collectives._diagnostics.deadlock import (
     Blocked,
     Elsewhere,
     Failed,
@@ -15,7 +16,6 @@ from collectives.diagnosis import (
     format_standings,
 )
 from collectives.errors import PeerLostError
-from collectives.sites import site_of, site_of_raise
 from fakehccl.runtime.matching import Channel, Post
 from fakehccl.runtime.rank import Condition, Rank, current_rank
 from fakehccl.runtime.scheduler import Scheduler

@@ -1,8 +1,8 @@
 """Checks for your own sharded code."""
 
-from fakehccl.testing.checking import check_sharded
-from fakehccl.testing.generating import all_layouts, layouts, meshes
-from fakehccl.testing.sweeping import check_kernel
+from fakehccl.testing.generators import all_layouts, layouts, meshes
+from fakehccl.testing.kernels import check_kernel
+from fakehccl.testing.sharded import check_sharded
 from fakehccl.testing.traffic import assert_moves_at_most
 
 __all__ = [

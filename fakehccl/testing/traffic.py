@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from collectives import Communicator, Trace
-from collectives.arguments import as_integer
+from collectives._calls.arguments import as_integer
+from collectives._diagnostics.format import Row, format_table
+from collectives._trace.traffic import received_bytes
 from collectives.sharding.array import check_communicator
-from collectives.traffic import received_bytes
-from collectives.wording import Row, format_table
 
 __tracebackhide__ = True
 

@@ -10,10 +10,9 @@ import pytest
 
 import collectives
 import fakehccl
-from fakehccl.bench import measuring
-from fakehccl.bench.kinds import KINDS
-from fakehccl.bench.measuring import Settings, measure_all
-from fakehccl.cli import bench as command
+from fakehccl.cli.bench import command, measure
+from fakehccl.cli.bench.kinds import KINDS
+from fakehccl.cli.bench.measure import Settings, measure_all
 from tests.support.launcher import status_of
 from tests.support.mpi import mpiexec, run_to_end
 
@@ -49,7 +48,7 @@ def fixed_clock(monkeypatch):
         rank = collectives.init().rank
         return next(readings.setdefault(rank, itertools.count(0, (rank + 1) * 1e-3)))
 
-    monkeypatch.setattr(measuring, "time", SimpleNamespace(perf_counter=perf_counter))
+    monkeypatch.setattr(measure, "time", SimpleNamespace(perf_counter=perf_counter))
 
 
 def test_the_table_has_the_slowest_ranks_mean_time(bench, fixed_clock):

@@ -7,7 +7,7 @@ import pytest
 
 import fakehccl
 from collectives import CollectiveError, DeadlockError, MismatchError
-from collectives.wording import format_ranks
+from collectives._diagnostics.format import format_ranks
 
 MANY = 10_000
 

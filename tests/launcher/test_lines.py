@@ -5,8 +5,8 @@ import random
 
 import pytest
 
-from fakehccl.launcher import wire
-from fakehccl.launcher.console import STDOUT, Console
+from fakehccl.jobs import protocol
+from fakehccl.jobs.console import STDOUT, Console
 
 
 @pytest.mark.parametrize("step", [1, 2, 3, 100])
@@ -27,7 +27,7 @@ def test_ranks_survive_being_interleaved_in_blocks(tmp_path, block):
     pipes = {}
     for rank, data in sent.items():
         descriptor = os.open(tmp_path / str(rank), os.O_WRONLY | os.O_CREAT)
-        wire.send(descriptor, rank, wire.Stream.STDOUT, data)
+        protocol.send(descriptor, rank, protocol.Stream.STDOUT, data)
         os.close(descriptor)
         pipes[rank] = (tmp_path / str(rank)).read_bytes()
     forwarded = b""
@@ -35,6 +35,6 @@ def test_ranks_survive_being_interleaved_in_blocks(tmp_path, block):
         forwarded += b"a word from mpiexec\n"
         forwarded += b"".join(pipe[start : start + block] for pipe in pipes.values())
     received = dict.fromkeys(sent, b"")
-    for piece in filter(None, map(wire.receive, forwarded.splitlines(keepends=True))):
+    for piece in filter(None, map(protocol.receive, forwarded.splitlines(keepends=True))):
         received[piece.rank] += piece.data
     assert received == sent

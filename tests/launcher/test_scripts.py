@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from fakehccl import RankTable
-from fakehccl.compute_threads import THREAD_COUNT_VARIABLES
+from fakehccl.runtime.compute_threads import THREAD_COUNT_VARIABLES
 from tests.support.launcher import (
     BACKENDS,
     answers,

@@ -16,7 +16,7 @@ from hypothesis import assume, event, given, note, settings
 from hypothesis import strategies as st
 
 import collectives
-from fakehccl.compute_threads import user_has_set_count
+from fakehccl.runtime.compute_threads import user_has_set_count
 
 pytestmark = pytest.mark.ranks(3)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from fakehccl.launcher.variables import free_port
+from fakehccl.jobs.environment import free_port
 from tests.support.launcher import fakehccl_run
 from tests.support.mpi import run_to_end
 

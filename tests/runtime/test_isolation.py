@@ -8,7 +8,7 @@ import pytest
 import threadpoolctl
 
 import fakehccl
-from fakehccl.compute_threads import THREAD_COUNT_VARIABLES
+from fakehccl.runtime.compute_threads import THREAD_COUNT_VARIABLES
 
 both_engines = pytest.mark.parametrize("engine", ["thread", "greenlet"])
 

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from fakehccl.cli.main import main
-from fakehccl.launcher.processes import kill_descendants
+from fakehccl.jobs.processes import kill_descendants
 from tests.support.mpi import run_to_end
 
 RUN = [sys.executable, "-m", "fakehccl", "run"]

@@ -9,8 +9,8 @@ import tempfile
 from pathlib import Path
 
 import collectives
-from fakehccl.launcher.mpiexec import mpi_command
-from fakehccl.launcher.processes import kill_descendants
+from fakehccl.jobs.mpiexec import mpi_command
+from fakehccl.jobs.processes import kill_descendants
 
 ROOT = Path(__file__).parents[2]
 TIMEOUT = 240

@@ -8,7 +8,7 @@ import pytest
 
 import collectives
 import fakehccl
-from collectives.timeline.reading import read_trace
+from collectives._trace.reader import read_trace
 from tests.support.mpi import on_mpi
 from tests.timeline.files import arrows_in, calls_in, overlaps_in, track_names
 

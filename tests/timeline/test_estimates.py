@@ -6,9 +6,9 @@ On a 910 every link moves 10,000 bytes a microsecond, after 13 us within a serve
 import numpy as np
 import pytest
 
-from collectives.timeline.reading import read_trace
+from collectives._trace.reader import read_trace
 from fakehccl import RankTable
-from fakehccl.analysis.estimate import estimate
+from fakehccl.cli.trace.estimate import estimate
 from fakehccl.hccl.cost import LINKS, CostModel
 from fakehccl.hccl.rank_table import Device
 from tests.timeline.files import saved

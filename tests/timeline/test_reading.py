@@ -10,7 +10,7 @@ import os
 
 import pytest
 
-from collectives.timeline.reading import MOST_BYTES, read_trace
+from collectives._trace.reader import MOST_BYTES, read_trace
 from tests.timeline.files import SAMPLE
 
 TEXT = SAMPLE.read_text()

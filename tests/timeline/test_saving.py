@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 import collectives
 import fakehccl
-from collectives.timeline.members import format_members, parse_members
-from collectives.timeline.reading import read_trace
+from collectives._trace.members import format_members, parse_members
+from collectives._trace.reader import read_trace
 from fakehccl.testing import assert_moves_at_most
 from tests.support.properties import seeded
 from tests.timeline.files import arrows_in, calls_in, events_in, names_in, overlaps_in, track

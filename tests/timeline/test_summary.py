@@ -3,9 +3,9 @@ import sys
 import numpy as np
 import pytest
 
-from collectives.timeline.reading import read_trace
-from fakehccl.analysis.traffic import traffic_of
-from fakehccl.units import format_bytes, format_seconds
+from collectives._trace.reader import read_trace
+from fakehccl.cli.trace.traffic import traffic_of
+from fakehccl.cli.units import format_bytes, format_seconds
 from tests.timeline.files import SAMPLE, saved
 
 SIZE = 11

@@ -10,11 +10,11 @@ import torch
 import torch.distributed as dist
 
 import collectives
+from collectives._calls.arguments import LARGEST_TAG
+from collectives._calls.arrays import Array
 from collectives.adapters.torch.futures import future_of
 from collectives.adapters.torch.private import never_compiled
 from collectives.adapters.torch.tensors import Landing
-from collectives.arguments import LARGEST_TAG
-from collectives.arrays import Array
 from collectives.errors import CollectiveError, UnsupportedError
 
 __tracebackhide__ = True

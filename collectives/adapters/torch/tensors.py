@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from collectives._calls.arrays import Array
+from collectives._calls.dtypes import bfloat16
 from collectives.adapters.torch import private
-from collectives.arrays import Array
-from collectives.dtypes import bfloat16
 from collectives.errors import UnsupportedError
 
 _NUMPY_NAMES = "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 float32 float64"

@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 from mindspore import Tensor, bfloat16
 
-from collectives.arrays import Array
+from collectives._calls.arrays import Array
 from collectives.errors import UnsupportedError
 
 __tracebackhide__ = True

@@ -9,8 +9,8 @@ import torch.distributed as dist
 import collectives
 from collectives.adapters.torch import private, stores
 from collectives.adapters.torch.group import NAME
-from fakehccl import backend
 from fakehccl.adapters.torch import caches, exclusive, store
+from fakehccl.runtime import backend
 
 __tracebackhide__ = True
 

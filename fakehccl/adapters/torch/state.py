@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from collectives import UnsupportedError
 from collectives.adapters.torch import private
-from fakehccl.runtime.isolation import ProcessState
+from fakehccl.runtime.engines.swap import ProcessState
 from fakehccl.runtime.switching import GreenletEngine
 from fakehccl.runtime.world import World
 

@@ -12,11 +12,11 @@ from typing import Any
 
 import pytest
 
-from collectives.wording import format_error
+from collectives._diagnostics.format import format_error
 from fakehccl.pytest_plugin import running
 from fakehccl.pytest_plugin.marker import job_of
-from fakehccl.pytest_plugin.mpi.outcomes import Outcome, merge
 from fakehccl.pytest_plugin.mpi.processes import Leaving, Processes
+from fakehccl.pytest_plugin.mpi.reports import Outcome, merge
 from fakehccl.pytest_plugin.mpi.runner import MpiRunner
 
 __tracebackhide__ = True

@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 
 from collectives import Communicator
+from collectives._calls.hooks import Watcher
 from collectives.mpi.library import load
 from collectives.mpi.running import world_on
-from collectives.watchers import Watcher
 from fakehccl.pytest_plugin.blame import Blame, blame_for
 from fakehccl.pytest_plugin.mpi.alarm import Alarm
 

@@ -7,16 +7,16 @@ from typing import Any, NamedTuple
 
 import pytest
 
-from collectives.wording import format_error
-from fakehccl.compute_threads import one_compute_thread
+from collectives._diagnostics.format import format_error
 from fakehccl.hccl.cluster import Cluster
 from fakehccl.hccl.limits import limits_of
 from fakehccl.hccl.state import on_cluster
-from fakehccl.pytest_plugin import properties
+from fakehccl.pytest_plugin import hypothesis
 from fakehccl.pytest_plugin.blame import Blame, blame_for
 from fakehccl.pytest_plugin.body import Body
 from fakehccl.pytest_plugin.marker import Job
 from fakehccl.pytest_plugin.mpi.processes import Processes
+from fakehccl.runtime.compute_threads import one_compute_thread
 
 __tracebackhide__ = True
 
@@ -50,13 +50,13 @@ class MpiRunner:
         ):
             return body.run(comm, patch, self._shared_paths)
 
-    def run_property(self, test: properties.Property) -> None:
+    def run_property(self, test: hypothesis.Property) -> None:
         if self._processes.rank == 0:
             self._lead_search(test)
         else:
             self._follow_search(test)
 
-    def _lead_search(self, test: properties.Property) -> None:
+    def _lead_search(self, test: hypothesis.Property) -> None:
         """Only this process draws. Searches of their own would part ways at the first failure."""
         ended = _SearchEnded(None, [])
 
@@ -74,7 +74,7 @@ class MpiRunner:
         finally:
             self._processes.exchange(_NEXT_EXAMPLE, ended)
 
-    def _follow_search(self, test: properties.Property) -> None:
+    def _follow_search(self, test: hypothesis.Property) -> None:
         endings: list[_SearchEnded | BaseException] = []
 
         def follow() -> None:
@@ -85,7 +85,7 @@ class MpiRunner:
             except Exception as error:
                 endings.append(error)
 
-        properties.within_an_example(follow)
+        hypothesis.within_an_example(follow)
         if isinstance(ended := endings[0], BaseException):
             raise ended
         if ended.culprit == self._processes.rank:
@@ -107,7 +107,7 @@ class MpiRunner:
         except BaseException as error:
             own = self._last_error = error
         summary = "" if own is None else format_error(own)
-        is_rejection = own is not None and properties.is_rejection(own)
+        is_rejection = own is not None and hypothesis.is_rejection(own)
         outcomes = self._processes.exchange(
             "an example's end", (blame_for(own), summary, is_rejection)
         )

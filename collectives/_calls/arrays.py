@@ -1,0 +1,90 @@
+"""Turns what users pass as `x`, `like` and `out` into arrays."""
+
+import reprlib
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from collectives._calls.dtypes import NUMPY_DTYPES, USE_SUPPORTED, is_supported, native
+from collectives._diagnostics.format import format_array
+from collectives.placeholder import Placeholder
+
+__tracebackhide__ = True
+
+Array = NDArray[Any]
+
+
+def as_array(value: object, name: str) -> Array | Placeholder:
+    """`value` with a supported dtype in this machine's byte order, copied only if it must be."""
+    if type(value) is np.ndarray and value.dtype in NUMPY_DTYPES:
+        return value
+    if isinstance(value, Placeholder):
+        return value
+    if value is None:
+        raise TypeError(
+            f"{name} is None, but every rank states a shape and a dtype; pass an array or, "
+            "where its values are not needed, collectives.Placeholder(shape, dtype)"
+        )
+    _refuse_mask(value, name)
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise ValueError(
+            f"{name}={reprlib.repr(value)} is not an array ({error}); pass rows of equal length"
+        ) from None
+    if not is_supported(native(array.dtype)):
+        raise TypeError(
+            f"{name}={reprlib.repr(value)} has dtype {array.dtype}; {USE_SUPPORTED}, "
+            "or send Python objects with broadcast_object or all_gather_object"
+        )
+    return array.astype(native(array.dtype), copy=False)
+
+
+def as_target(out: object, shape: Any, dtype: np.dtype[Any] | None) -> Array | Placeholder:
+    """An array that writes through to `out`, which must fit a result of this shape and dtype."""
+    target = out if isinstance(out, Placeholder) else _writable_view(out)
+    if target.shape != shape or native(target.dtype) != dtype:
+        wanted = format_array(shape, dtype)
+        raise (ValueError if target.shape != shape else TypeError)(
+            f"out is {format_array(target.shape, target.dtype)}, but the result is {wanted}; "
+            "pass an out of that shape and dtype"
+        )
+    return target
+
+
+def _writable_view(out: object) -> Array:
+    if type(out) is np.ndarray:
+        view = out
+    else:
+        _refuse_mask(out, "out")
+        view, again = np.asarray(out), np.asarray(out)
+        if view.ctypes.data != again.ctypes.data:  # each conversion made a copy
+            raise TypeError(
+                f"out={reprlib.repr(out)} is a {type(out).__name__}, which cannot be written "
+                "through; pass a numpy array"
+            )
+    flags = view.flags
+    if not flags.writeable:
+        raise TypeError("out is read-only; pass a writable array, or leave out= away")
+    if not flags.c_contiguous and any(
+        stride == 0 and length > 1 for stride, length in zip(view.strides, view.shape, strict=True)
+    ):
+        raise TypeError(
+            f"out has strides {view.strides}, so its elements share memory; pass a copy of it"
+        )
+    return view
+
+
+def _refuse_mask(value: object, name: str) -> None:
+    if isinstance(value, np.ndarray) and isinstance(value, np.ma.MaskedArray):
+        raise TypeError(
+            f"{name} is a masked array, whose mask would be lost; "
+            f"pass {name}.filled(value), and the mask in a call of its own"
+        )
+
+
+def raw_bits(array: Array) -> Array:
+    """A view in which elements are equal only if their bits are: NaN equals itself."""
+    size = array.dtype.itemsize
+    return array.view(f"u{size}" if size <= 8 else f"V{size}")

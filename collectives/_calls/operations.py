@@ -1,0 +1,168 @@
+"""Calls that are not one transfer of one array, built from the backend's primitives."""
+
+import pickle
+import reprlib
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from collectives._calls.arguments import as_integer, as_members, as_rank, as_tag
+from collectives._calls.arrays import Array, as_array
+from collectives._calls.buffers import Transfer
+from collectives._calls.dispatch import Dispatcher, PendingCall, timed
+from collectives.backend import Work
+from collectives.placeholder import Placeholder
+
+__tracebackhide__ = True
+
+_INT64 = np.iinfo(np.int64)
+
+
+def start_barrier(dispatcher: Dispatcher, *, is_blocking: bool) -> Work[None]:
+    with dispatcher.turn("barrier") as site:
+        call = dispatcher.bare_call("barrier", site)
+        event = dispatcher.announce(call, is_blocking=is_blocking)
+    return dispatcher.start_steps([Transfer(call, dispatcher.backend.rank, None, None)], event)
+
+
+def start_exchange(
+    dispatcher: Dispatcher,
+    kind: str,
+    x: object,
+    dst: object,
+    src: object,
+    like: object,
+    out: object,
+    tag: object,
+    *,
+    is_blocking: bool,
+) -> Work[Any]:
+    """A send, a receive or both. A half whose peer is None is skipped."""
+    with dispatcher.turn(kind) as site:
+        as_tag(tag)
+        transfers = []
+        if dst is not None:
+            x = as_array(x, "x")
+            call = dispatcher.plan("send", x, site, (dst, tag))
+            transfers.append(dispatcher.transfer(call, x, None, is_blocking=is_blocking))
+        if src is not None:
+            call = dispatcher.plan("recv", _template(kind, x, like, out), site, (src, tag))
+            transfers.append(dispatcher.transfer(call, x, out, is_blocking=is_blocking))
+        if not transfers:
+            return PendingCall((), (), None)
+        event = None
+        if dispatcher.watchers:
+            halves = [transfer.call for transfer in transfers]
+            first, last = halves[0], halves[-1]
+            whole = replace(first, kind=kind, src=last.src, result_shape=last.result_shape)
+            event = dispatcher.announce(whole, is_blocking=is_blocking, halves=halves)
+    return dispatcher.start_steps(transfers, event)
+
+
+def _template(kind: str, x: object, like: object, out: object) -> Array | Placeholder:
+    if like is not None and out is not None:
+        raise TypeError(f"{kind} got both like= and out=; pass only out=, which gives the shape")
+    if like is not None:
+        return as_array(like, "like")
+    if out is not None:
+        return as_array(out, "out")
+    if x is None:
+        raise TypeError(
+            f"{kind} got neither like= nor out=; pass one, to state the shape and dtype expected"
+        )
+    return as_array(x, "x")
+
+
+def all_to_all_asking_sizes(
+    dispatcher: Dispatcher, x: object, axes: tuple[object, object], send_sizes: object, out: object
+) -> Any:
+    """An `all_to_all` whose ranks first tell each other what they will send."""
+    with dispatcher.turn("all_to_all") as site:
+        array = as_array(x, "x")
+        whole = dispatcher.plan("all_to_all", array, site, (*axes, send_sizes, None))
+        dispatcher.require_peers(whole, "; pass recv_sizes too")
+        dispatcher.transfer(whole, array, None, is_blocking=True)
+        event = dispatcher.announce(whole)
+    size = len(whole.world_ranks)
+    if whole.axis != whole.concat_axis:
+        lengths = (whole.shape[whole.concat_axis],) * size
+    else:
+        lengths = whole.send_sizes or (whole.shape[whole.axis] // size,) * size
+    with timed(event):
+        recv_sizes = dispatcher.run_part(
+            whole, "all_to_all", np.array(lengths), (0, 0, None, None), is_first=True
+        )
+        with dispatcher.turn("all_to_all"):
+            call = dispatcher.plan("all_to_all", array, site, (*axes, whole.send_sizes, recv_sizes))
+            transfer = dispatcher.transfer(
+                replace(call, _follows=True), array, out, is_blocking=True
+            )
+        if event is not None:
+            event.call = call
+        return dispatcher.run_step(transfer, event)
+
+
+def broadcast_object(dispatcher: Dispatcher, obj: object, root: object) -> Any:
+    backend = dispatcher.backend
+    with dispatcher.turn("broadcast_object") as site:
+        root = as_rank(root, "root", len(backend.world_ranks))
+        whole = dispatcher.bare_call("broadcast_object", site, root=root)
+        dispatcher.require_peers(whole)
+        payload = _pickled(obj if backend.rank == root else None)
+        event = dispatcher.announce(whole)
+    with timed(event):
+        own = np.array(payload.size)
+        length = int(dispatcher.run_part(whole, "broadcast", own, (root,), is_first=True))
+        template = payload if backend.rank == root else Placeholder(length, np.uint8)
+        return pickle.loads(dispatcher.run_part(whole, "broadcast", template, (root,), event))
+
+
+def all_gather_object(dispatcher: Dispatcher, obj: object) -> list[Any]:
+    with dispatcher.turn("all_gather_object") as site:
+        whole = dispatcher.bare_call("all_gather_object", site)
+        dispatcher.require_peers(whole)
+        payload = _pickled(obj)
+        event = dispatcher.announce(whole)
+    with timed(event):
+        own = np.array(payload.size)
+        sizes = dispatcher.run_part(whole, "all_gather", own, (0, None), is_first=True)
+        joined = dispatcher.run_part(whole, "all_gather", payload, (0, sizes), event)
+        return [pickle.loads(part.data) for part in np.split(joined, np.cumsum(sizes[:-1]))]
+
+
+def _pickled(obj: object) -> Array:
+    try:
+        return np.frombuffer(pickle.dumps(obj, pickle.HIGHEST_PROTOCOL), np.uint8)
+    except (pickle.PicklingError, TypeError, AttributeError) as error:
+        raise TypeError(
+            f"obj={reprlib.repr(obj)} cannot be pickled ({error}); send plain data instead"
+        ) from None
+
+
+def group(dispatcher: Dispatcher, ranks: object) -> Dispatcher:
+    backend = dispatcher.backend
+    with dispatcher.turn("group") as site:
+        members = as_members(ranks, backend.rank, len(backend.world_ranks))
+        call = dispatcher.bare_call("group", site, members=members)
+        event = dispatcher.announce(call)
+    with timed(event):
+        return dispatcher.child(backend.subgroup(call), event)
+
+
+def split(dispatcher: Dispatcher, color: object, key: object) -> Dispatcher | None:
+    with dispatcher.turn("split") as site:
+        checked = None if color is None else _as_int64(color, "color"), _as_int64(key, "key")
+        call = dispatcher.bare_call("split", site)
+        dispatcher.require_peers(call, "; comm.group(ranks) does not")
+        event = dispatcher.announce(call)
+    with timed(event):
+        backend = dispatcher.backend.split(call, *checked)
+        return None if backend is None else dispatcher.child(backend, event)
+
+
+def _as_int64(value: object, name: str) -> int:
+    number = as_integer(int(value) if isinstance(value, bool | np.bool_) else value, name)
+    if not _INT64.min <= number <= _INT64.max:
+        raise ValueError(f"{name}={number} does not fit in 64 bits; use a smaller number")
+    return number

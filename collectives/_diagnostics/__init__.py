@@ -1,0 +1,1 @@
+"""Compares the ranks' calls and words what went wrong, alike for every backend."""

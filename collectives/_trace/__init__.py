@@ -1,0 +1,1 @@
+"""Records calls, and writes and reads the trace file."""

@@ -1,0 +1,127 @@
+"""One rank alone. All that is local is real, and it never invents what its peers would send."""
+
+from __future__ import annotations
+
+import contextvars
+import copy
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from collectives import Backend, Call, Communicator, Trace, UnsupportedError, Work
+from collectives._calls.arguments import as_rank
+from collectives._calls.arrays import Array
+from collectives._calls.dispatch import Dispatcher
+from collectives._diagnostics.deadlock import leak_error
+from collectives._trace.trace import as_watchers
+from collectives.registry import AmbientWorld, ambient_world
+from fakehccl._run import as_cluster, check_program
+from fakehccl.hccl import state
+from fakehccl.hccl.cluster import TableLike
+from fakehccl.hccl.limits import limits_of
+from fakehccl.runtime.backend import NAME, FakeBackend
+from fakehccl.runtime.rank import current_rank
+from fakehccl.runtime.switching import InlineEngine
+from fakehccl.runtime.world import World
+
+__tracebackhide__ = True
+
+
+class _DryWork(Work[None]):
+    def __init__(self, call: Call, unwaited: dict[_DryWork, Call]) -> None:
+        self._unwaited = unwaited
+        unwaited[self] = call
+
+    def wait(self) -> None:
+        self._unwaited.pop(self, None)
+
+    def done(self) -> bool:
+        return True
+
+
+class DryBackend(Backend):
+    """A rank whose peers are absent. Only a collective in a group of one has values."""
+
+    name = NAME
+    _is_dry = True
+
+    def __init__(
+        self, rank: int, world_ranks: tuple[int, ...], unwaited: dict[_DryWork, Call]
+    ) -> None:
+        self.rank = rank
+        self.world_ranks = world_ranks
+        self._unwaited = unwaited
+
+    def start(self, call: Call, data: Array | None, out: Array | None) -> Work[Any]:
+        if data is not None and out is not None:
+            out[...] = data
+        return _DryWork(call, self._unwaited)
+
+    def subgroup(self, call: Call) -> Backend:
+        assert call.members is not None
+        members = tuple(self.world_ranks[rank] for rank in call.members)
+        return DryBackend(call.members.index(self.rank), members, self._unwaited)
+
+
+def lone_backend(rank: int, size: int) -> tuple[Backend, Callable[[], None]]:
+    """The world of a lone rank, and a function that raises if it has leaked a `Work`."""
+    if size == 1:
+        world = World(1, InlineEngine)
+        world.scheduler.adopt_caller()
+        return FakeBackend(world.ranks[0], world.channel, 0), world.ranks[0].check_for_leaks
+    unwaited: dict[_DryWork, Call] = {}
+
+    def check_for_leaks() -> None:
+        if unwaited:
+            raise leak_error(rank, list(unwaited.values()))
+
+    return DryBackend(rank, tuple(range(size)), unwaited), check_for_leaks
+
+
+def create_backend(**options: object) -> Backend:
+    """The entry point, for `init()` outside any run. The fake always checks and folds in order."""
+    if World.active:
+        raise UnsupportedError(
+            "init() was called from a thread that is not a rank, while ranks are being emulated; "
+            "make every call from the rank's own thread"
+        )
+    cluster = state.lone.cluster
+    backend, _ = lone_backend(state.lone.rank, cluster.size)
+    backend._watchers = tuple(limits_of(cluster))
+    return backend
+
+
+@dataclass(frozen=True)
+class DryRun:
+    """What one rank returned, and the calls that it made."""
+
+    result: Any
+    calls: list[Call]
+
+
+def dry_run(
+    fn: Callable[..., Any],
+    size: int | None = None,
+    rank: int = 0,
+    *,
+    args: Sequence[Any] = (),
+    rank_table: TableLike | None = None,
+    chip: str | None = None,
+) -> DryRun:
+    """Call `fn(comm, *args)` as `rank` of `size`, alone: its calls give Placeholders."""
+    check_program(fn, args)
+    cluster = as_cluster(size, rank_table, chip)
+    rank = as_rank(rank, "rank", cluster.size)
+    backend, check_for_leaks = lone_backend(rank, cluster.size)
+    trace = Trace()
+    watchers = (*limits_of(cluster), *as_watchers(trace, rank))
+
+    def main() -> Any:
+        current_rank.set(None)
+        ambient_world.set(AmbientWorld(NAME, lambda **options: backend, watchers))
+        state.place_on(cluster)
+        return fn(Communicator._over(Dispatcher(backend, watchers)), *copy.deepcopy(args))
+
+    result = contextvars.copy_context().run(main)
+    check_for_leaks()
+    return DryRun(result, trace.calls(rank))

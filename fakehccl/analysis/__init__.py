@@ -1,1 +1,0 @@
-"""What `fakehccl trace` works out from a trace file."""

@@ -1,1 +1,0 @@
-"""`fakehccl bench`: the time and bandwidth of one kind of call, size by size."""

@@ -1,0 +1,103 @@
+"""The calls that can be timed, and what each must give."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from collectives import Communicator
+from collectives._calls.arrays import Array
+
+
+class Result(NamedTuple):
+    """What a rank should get: one block of each of some ranks' inputs, or of their reduction."""
+
+    sources: range | None
+    """None stands for the reduction."""
+    block: int = 0
+
+
+class Kind(NamedTuple):
+    """A size counts the whole buffer, as in nccl-tests. Some calls cut it into a block a rank."""
+
+    run: Callable[[Communicator, Array, Array | None, str, int], object]
+    """Takes the input, `out`, the op and the root."""
+    result: Callable[[int, int, int], Result | None]
+    """For a rank, the number of ranks and the root. None where the rank gets nothing."""
+    bus_factor: Callable[[int], float]
+    """From algorithm bandwidth to bus bandwidth, for a number of ranks."""
+    has_blocks: bool = False
+    gives_one_block: bool = False
+    has_op: bool = False
+    has_root: bool = False
+
+
+def _others_share(size: int) -> float:
+    return (size - 1) / size
+
+
+def _only(rank: int) -> range:
+    return range(rank, rank + 1)
+
+
+def _shift(comm: Communicator, x: Array, out: Array | None, op: str, root: int) -> object:
+    return comm.sendrecv(x, (comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size, out=out)
+
+
+KINDS = {
+    "all_reduce": Kind(
+        lambda comm, x, out, op, root: comm.all_reduce(x, op, out=out),
+        lambda rank, size, root: Result(None),
+        lambda size: 2 * _others_share(size),
+        has_op=True,
+    ),
+    "all_gather": Kind(
+        lambda comm, x, out, op, root: comm.all_gather(x, out=out),
+        lambda rank, size, root: Result(range(size)),
+        _others_share,
+        has_blocks=True,
+        gives_one_block=True,
+    ),
+    "reduce_scatter": Kind(
+        lambda comm, x, out, op, root: comm.reduce_scatter(x, op, out=out),
+        lambda rank, size, root: Result(None, rank),
+        _others_share,
+        has_blocks=True,
+        has_op=True,
+    ),
+    "all_to_all": Kind(
+        lambda comm, x, out, op, root: comm.all_to_all(x, out=out),
+        lambda rank, size, root: Result(range(size), rank),
+        _others_share,
+        has_blocks=True,
+    ),
+    "broadcast": Kind(
+        lambda comm, x, out, op, root: comm.broadcast(x, root, out=out),
+        lambda rank, size, root: Result(_only(root)),
+        lambda size: 1,
+        has_root=True,
+    ),
+    "reduce": Kind(
+        lambda comm, x, out, op, root: comm.reduce(x, op, root, out=out),
+        lambda rank, size, root: Result(None) if rank == root else None,
+        lambda size: 1,
+        has_op=True,
+        has_root=True,
+    ),
+    "scatter": Kind(
+        lambda comm, x, out, op, root: comm.scatter(x, root, out=out),
+        lambda rank, size, root: Result(_only(root), rank),
+        _others_share,
+        has_blocks=True,
+        has_root=True,
+    ),
+    "gather": Kind(
+        lambda comm, x, out, op, root: comm.gather(x, root, out=out),
+        lambda rank, size, root: Result(range(size)) if rank == root else None,
+        _others_share,
+        has_blocks=True,
+        gives_one_block=True,
+        has_root=True,
+    ),
+    "sendrecv": Kind(
+        _shift, lambda rank, size, root: Result(_only((rank - 1) % size)), lambda size: 1
+    ),
+}

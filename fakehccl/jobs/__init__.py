@@ -1,0 +1,1 @@
+"""Ranks as processes: starting, watching and ending them, emulated or under mpiexec."""
