@@ -47,7 +47,7 @@ $(MAIN)/.test: pyproject.toml | $(MAIN)/pyvenv.cfg
 	touch $@
 
 $(OPENMPI)/.test: pyproject.toml | $(OPENMPI)/pyvenv.cfg
-	$(@D)/bin/pip install --quiet --editable ".[plot,test]" "numpy==1.26.*"
+	$(@D)/bin/pip install --quiet --editable ".[mpi,plot,test]" "numpy==1.26.*"
 	touch $@
 
 $(MINDSPORE)/.test: pyproject.toml | $(MINDSPORE)/pyvenv.cfg
