@@ -10,6 +10,7 @@ import numpy as np
 
 from collectives._calls.arrays import Array
 from collectives._calls.hooks import Watcher
+from collectives._calls.store import Store
 from collectives.call import Call
 
 __tracebackhide__ = True
@@ -94,6 +95,10 @@ class Backend(ABC):
 
     def _name_job(self) -> str | None:
         """A name that this job's ranks share and no other job has, by which their traces merge."""
+        return None
+
+    def _store(self) -> Store | None:
+        """The key-value store of this rank's job, if the backend carries one."""
         return None
 
     def close(self) -> None:  # noqa: B027 (optional)

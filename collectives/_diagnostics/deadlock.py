@@ -49,7 +49,7 @@ class Failed(NamedTuple):
 
     @classmethod
     def of(cls, rank: int, error: BaseException) -> Failed:
-        cause = getattr(error, "_failure", None)
+        cause = vars(error).get("_failure")
         return cause or cls(rank, format_error(error), site_of_raise(error.__traceback__))
 
 

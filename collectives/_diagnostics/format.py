@@ -47,8 +47,16 @@ def format_array(shape: Sequence[int], dtype: np.dtype[Any] | None) -> str:
 
 def format_error(error: BaseException) -> str:
     """An exception's type and the first line of its message."""
-    first_line = str(error).strip().partition("\n")[0]
+    try:
+        first_line = str(error).strip().partition("\n")[0]
+    except Exception:
+        first_line = "<exception str() failed>"
     return shorten(f"{type(error).__name__}: {first_line}".removesuffix(": "), 2 * _LONGEST_TEXT)
+
+
+def add_note(error: BaseException, note: str) -> None:
+    """`error.add_note`, which a frozen dataclass would refuse."""
+    vars(error)["__notes__"] = [*vars(error).get("__notes__", ()), note]
 
 
 def join_words(words: Sequence[str]) -> str:

@@ -1,0 +1,125 @@
+"""The frameworks that we serve. All else knows them only through this list.
+
+An entry holds names alone, so that reading it loads no framework. The module that it names has
+`HOOKS`, and is imported only once the framework has been.
+"""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple, Protocol
+
+
+class Adapter(NamedTuple):
+    package: str
+    """The framework's top-level package."""
+    hooks_module: str
+    distributed: tuple[str, ...]
+    """A test or function whose module imports one of these gets process ranks."""
+    libraries: tuple[str, ...] = ()
+    """Packages built on the framework. Errors look past their frames for the user's line."""
+    preload: tuple[str, ...] = ()
+    """What is worth importing once for all ranks, besides `package`. It must not read RANK."""
+
+    def hooks(self) -> Hooks:
+        hooks: Hooks = importlib.import_module(self.hooks_module).HOOKS
+        return hooks
+
+
+ADAPTERS = (
+    Adapter(
+        "torch",
+        "fakehccl.adapters.torch.hooks",
+        distributed=(
+            "torch.distributed",
+            "torch.nn.parallel",
+            "collectives.adapters.torch",
+            "fakehccl.adapters.torch",
+        ),
+        libraries=(
+            "accelerate",
+            "lightning",
+            "lightning_fabric",
+            "pytorch_lightning",
+            "transformers",
+        ),
+        preload=("torch._dynamo",),  # any optimiser imports it
+    ),
+    Adapter(
+        "mindspore",
+        "fakehccl.adapters.mindspore.hooks",
+        distributed=(
+            "mindspore.communication",
+            "mindspore.mint.distributed",
+            "fakehccl.adapters.mindspore",
+        ),
+    ),
+)
+
+
+def loaded() -> list[Adapter]:
+    """Those whose framework this process has imported."""
+    return [adapter for adapter in ADAPTERS if adapter.package in sys.modules]
+
+
+class Host(Protocol):
+    """What runs this process as a rank: the launcher, a test or `fakehccl.run`."""
+
+    backend: str
+    """"mpi" or "fakehccl"."""
+    at_end: list[Callable[[], object]]
+    """Called when the rank's program has ended well, while it can still make calls."""
+
+    def say(self, text: str) -> None:
+        """Tell the user of a script something, once for the whole job."""
+
+    def spawn(
+        self, size: int, function: Callable[..., object], args: tuple[Any, ...], *, fork: bool
+    ) -> Spawned:
+        """Start `function(rank, *args)` on emulated ranks, for a script that starts its own."""
+
+
+class Spawned(Protocol):
+    pids: list[int]
+
+    def join(self, timeout: float | None) -> bool:
+        """Whether the ranks have ended in time. If one has failed, this ends the script."""
+
+
+class Generator(Protocol):
+    """A global random generator."""
+
+    def get_state(self) -> object:
+        """A value that pickles, and that `==` compares."""
+
+    def set_state(self, state: Any) -> None: ...
+
+    def seed(self, seed: int) -> None: ...
+
+    def is_unseeded(self) -> bool:
+        """True only if it is certain that nobody has seeded it."""
+
+
+class Hooks:
+    """What an adapter does at each point in a rank's life."""
+
+    generator: Generator | None = None
+
+    def serve(self, host: Host) -> AbstractContextManager[object]:
+        """Be the framework's comm layer, in a process that is one rank."""
+        raise NotImplementedError
+
+    def refuse_threads(self) -> AbstractContextManager[object]:
+        """While ranks share this process, make starting the comm layer raise `needs_processes`."""
+        return nullcontext()
+
+    def survives_fork(self) -> bool:
+        """Whether the framework would work in a fork of this process, as it is now."""
+        return True
+
+    def carry_settings(self) -> Callable[[], object] | None:
+        """For ranks that cannot be forks: a function that pickles, and applies them there."""
+        return None
