@@ -12,7 +12,7 @@ import fakehccl
 from benchmarks.figure import Figure
 from collectives import Communicator
 from collectives.sharding import Layout, Mesh, initialize, plan_redistribution
-from collectives.sharding.mesh import Axes
+from collectives.sharding.layouts.mesh import Axes
 from tests.sharding.cases import reference_moves
 from tests.support.mpi import on_mpi
 

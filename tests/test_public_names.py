@@ -29,13 +29,13 @@ NOT_CONSTRUCTED = {"Kernel", "Plan", "RankTable", "ShardedArray"}
 
 # Programs get instances of these, and never name the class.
 RETURNED = [
-    "collectives.kernels.defined:DefinedKernel",
+    "collectives.kernels.definition:DefinedKernel",
     "collectives.kernels.report:LayoutEntry",
-    "collectives.kernels.solver:KernelLayouts",
-    "collectives.sharding.annotations:ShardedOp",
-    "collectives.sharding.annotations:Tensor",
-    "collectives.sharding.dist_attr:OpDistAttr",
-    "collectives.sharding.dist_attr:TensorDistAttr",
+    "collectives.kernels.rules.solver:KernelLayouts",
+    "collectives.sharding.annotations.tensor:ShardedOp",
+    "collectives.sharding.annotations.tensor:Tensor",
+    "collectives.sharding.layouts.dist_attr:OpDistAttr",
+    "collectives.sharding.layouts.dist_attr:TensorDistAttr",
     "fakehccl.hccl.table_forms:Device",
     "fakehccl._dry_run:DryRun",
 ]

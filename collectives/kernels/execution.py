@@ -9,17 +9,17 @@ import numpy as np
 
 from collectives._calls.arrays import Array
 from collectives.communicator import Communicator
-from collectives.kernels.choice import choose, follow
+from collectives.kernels.computation import Operation, RankBoxes, is_floating, likely_dtype
 from collectives.kernels.operands import Operand, bring, held
-from collectives.kernels.operation import Operation, RankBoxes, is_floating, likely_dtype
+from collectives.kernels.rules.choice import choose, follow
+from collectives.kernels.rules.solver import KernelLayouts, cuts_of, layout_of, solve
+from collectives.kernels.rules.strategy import as_strategy
 from collectives.kernels.shards import Spec, compute, compute_all, laid_out
-from collectives.kernels.solver import KernelLayouts, cuts_of, layout_of, solve
-from collectives.kernels.strategy import as_strategy
-from collectives.sharding.annotations import annotated_layouts
+from collectives.sharding.annotations.tensor import annotated_layouts
 from collectives.sharding.array import ShardedArray
-from collectives.sharding.layout import Layout
+from collectives.sharding.events import announce
+from collectives.sharding.layouts.layout import Layout
 from collectives.sharding.parameter import Parameter
-from collectives.sharding.watching import announce
 
 
 @dataclass(frozen=True, eq=False)

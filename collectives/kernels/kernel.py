@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from collectives._calls.arguments import as_integer
-from collectives.kernels.choice import Held, choose
+from collectives.kernels.computation import Operation
 from collectives.kernels.execution import execute
 from collectives.kernels.operands import as_operands, shared_communicator
-from collectives.kernels.operation import Operation
-from collectives.kernels.rule import Shape, Strategy
-from collectives.kernels.solver import KernelLayouts, solve
-from collectives.kernels.strategy import as_strategy, valid_cuts
+from collectives.kernels.rules.choice import Held, choose
+from collectives.kernels.rules.rule import Shape, Strategy
+from collectives.kernels.rules.solver import KernelLayouts, solve
+from collectives.kernels.rules.strategy import as_strategy, valid_cuts
 from collectives.sharding.array import ShardedArray
 from collectives.sharding.errors import as_shape, as_tuple
 

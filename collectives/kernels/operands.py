@@ -7,12 +7,12 @@ import numpy as np
 
 from collectives._calls.arrays import Array, as_array
 from collectives.communicator import Communicator
-from collectives.kernels.choice import Held
-from collectives.kernels.operation import is_floating
+from collectives.kernels.computation import is_floating
+from collectives.kernels.rules.choice import Held
 from collectives.kernels.shards import laid_out
 from collectives.placeholder import Placeholder
 from collectives.sharding.array import ShardedArray
-from collectives.sharding.layout import Layout
+from collectives.sharding.layouts.layout import Layout
 from collectives.sharding.parameter import Parameter
 
 Operand = ShardedArray | Parameter | Placeholder | Array

@@ -7,11 +7,11 @@ from weakref import WeakSet
 
 from collectives._diagnostics.format import format_columns
 from collectives.kernels.execution import Application
-from collectives.sharding.annotations import Tensor
+from collectives.sharding.annotations.tensor import Tensor
 from collectives.sharding.array import ShardedArray
-from collectives.sharding.layout import Layout
+from collectives.sharding.events import Move, Watcher
+from collectives.sharding.layouts.layout import Layout
 from collectives.sharding.parameter import Parameter
-from collectives.sharding.watching import Move, Watcher
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,12 @@ import numpy as np
 
 from collectives._calls.arrays import Array
 from collectives._calls.dtypes import USE_SUPPORTED, is_supported
-from collectives.kernels.operation import DType
-from collectives.kernels.rule import Shape
+from collectives.kernels.computation import DType
+from collectives.kernels.rules.rule import Shape
 from collectives.placeholder import Placeholder, derived_placeholder
 from collectives.sharding.array import ShardedArray
-from collectives.sharding.boxes import box_shape
-from collectives.sharding.layout import Layout
+from collectives.sharding.layouts.boxes import box_shape
+from collectives.sharding.layouts.layout import Layout
 
 
 @dataclass(frozen=True)

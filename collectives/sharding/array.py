@@ -11,14 +11,14 @@ from collectives._calls.arrays import as_array
 from collectives._calls.dtypes import as_dtype
 from collectives.communicator import Communicator
 from collectives.placeholder import Placeholder
-from collectives.sharding.boxes import box_shape, format_box
 from collectives.sharding.errors import LayoutError
-from collectives.sharding.layout import Layout, check_layout
-from collectives.sharding.mesh import Mesh
+from collectives.sharding.events import Move, announce
+from collectives.sharding.layouts.boxes import box_shape, format_box
+from collectives.sharding.layouts.layout import Layout, check_layout
+from collectives.sharding.layouts.mesh import Mesh
 from collectives.sharding.redistribute import move
 from collectives.sharding.replicas import check_replicas
 from collectives.sharding.shards import Local, empty_term, private_copy, view
-from collectives.sharding.watching import Move, announce
 
 __tracebackhide__ = True
 

@@ -11,8 +11,8 @@ from collectives._calls.dtypes import as_dtype, is_bfloat16
 from collectives.communicator import Communicator
 from collectives.sharding import philox
 from collectives.sharding.array import ShardedArray, checked_shape
-from collectives.sharding.boxes import Box, box_shape
-from collectives.sharding.layout import Layout
+from collectives.sharding.layouts.boxes import Box, box_shape
+from collectives.sharding.layouts.layout import Layout
 from collectives.sharding.shards import empty_term
 
 _CONSTANTS = {"zeros": 0, "ones": 1}

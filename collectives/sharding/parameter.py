@@ -12,11 +12,11 @@ from collectives._calls.dtypes import as_dtype
 from collectives.communicator import Communicator
 from collectives.placeholder import Placeholder, derived_placeholder
 from collectives.sharding.array import ShardedArray, checked_shape, replicated
-from collectives.sharding.dist_attr import TensorDistAttr, read_dist_attr
 from collectives.sharding.errors import as_shape
+from collectives.sharding.events import announce
 from collectives.sharding.initializers import check_draw, draw_box
-from collectives.sharding.layout import Layout
-from collectives.sharding.watching import announce
+from collectives.sharding.layouts.dist_attr import TensorDistAttr, read_dist_attr
+from collectives.sharding.layouts.layout import Layout
 
 
 class Parameter:

@@ -8,9 +8,10 @@ import numpy as np
 
 from collectives.communicator import Communicator
 from collectives.placeholder import Placeholder, derived_placeholder
-from collectives.sharding.boxes import Box, Boxes, Integers, box_shape
-from collectives.sharding.layout import Layout
-from collectives.sharding.plan import Plan, plan_redistribution
+from collectives.sharding.layouts.boxes import Box, Boxes, Integers, box_shape
+from collectives.sharding.layouts.layout import Layout
+from collectives.sharding.planner.plan import Plan, plan_redistribution
+from collectives.sharding.planner.steps import Kind, Step
 from collectives.sharding.shards import (
     Local,
     assemble,
@@ -20,7 +21,6 @@ from collectives.sharding.shards import (
     unpack,
     view,
 )
-from collectives.sharding.steps import Kind, Step
 from collectives.sharding.subgroups import subgroup
 
 __tracebackhide__ = True

@@ -12,8 +12,8 @@ from collectives._diagnostics.format import format_ranks
 from collectives.communicator import Communicator
 from collectives.errors import MismatchError
 from collectives.placeholder import Placeholder
-from collectives.sharding.boxes import Box, box_shape, format_box, global_index
-from collectives.sharding.layout import Layout
+from collectives.sharding.layouts.boxes import Box, box_shape, format_box, global_index
+from collectives.sharding.layouts.layout import Layout
 from collectives.sharding.shards import Local
 
 __tracebackhide__ = True

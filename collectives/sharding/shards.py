@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from collectives.placeholder import Placeholder, derived_placeholder
-from collectives.sharding.boxes import Box, Boxes, box_shape, box_size, exact_sum
+from collectives.sharding.layouts.boxes import Box, Boxes, box_shape, box_size, exact_sum
 
 Local = NDArray[Any] | Placeholder
 

@@ -6,7 +6,7 @@ Making one synchronises its members and, on MPI, spends one of a few thousand co
 import numpy as np
 
 from collectives.communicator import Communicator
-from collectives.sharding.steps import Stage, Step
+from collectives.sharding.planner.steps import Stage, Step
 
 __tracebackhide__ = True
 

@@ -9,7 +9,7 @@ import numpy as np
 from collectives.kernels.execution import row_layout
 from collectives.kernels.shards import Spec, compute, laid_out
 from collectives.sharding.array import ShardedArray
-from collectives.sharding.layout import Layout
+from collectives.sharding.layouts.layout import Layout
 
 
 class SparseGradient(ShardedArray):

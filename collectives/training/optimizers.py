@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from collectives._calls.arrays import Array
-from collectives.kernels.operation import is_floating, widened
+from collectives.kernels.computation import is_floating, widened
 from collectives.kernels.shards import laid_out
 from collectives.placeholder import Placeholder
 from collectives.sharding.array import ShardedArray
-from collectives.sharding.layout import Layout
+from collectives.sharding.layouts.layout import Layout
 from collectives.sharding.parameter import Parameter
 from collectives.training.gradients import SparseGradient
 

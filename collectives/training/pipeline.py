@@ -14,14 +14,14 @@ from collectives._calls.arrays import as_array
 from collectives._calls.dtypes import as_dtype
 from collectives.backend import Work
 from collectives.communicator import Communicator
-from collectives.kernels.operation import is_floating
+from collectives.kernels.computation import is_floating
 from collectives.kernels.shards import Spec, laid_out
 from collectives.placeholder import Placeholder
 from collectives.sharding.array import ShardedArray, checked_shape, replicated
-from collectives.sharding.boxes import box_shape
 from collectives.sharding.errors import LayoutError
 from collectives.sharding.initializers import initialize
-from collectives.sharding.layout import Layout, check_layout
+from collectives.sharding.layouts.boxes import box_shape
+from collectives.sharding.layouts.layout import Layout, check_layout
 from collectives.sharding.shards import Local, view
 from collectives.training.gradients import PendingGradient
 from collectives.training.schedules import SCHEDULES, Task

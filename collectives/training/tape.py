@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from collectives._calls.arrays import as_array
+from collectives.kernels.computation import is_floating
 from collectives.kernels.execution import Application
-from collectives.kernels.operation import is_floating
 from collectives.sharding.array import ShardedArray
+from collectives.sharding.events import Move, Watcher
 from collectives.sharding.parameter import Parameter, Read
-from collectives.sharding.watching import Move, Watcher
 from collectives.training.gradients import PendingGradient
 
 Source = Parameter | ShardedArray

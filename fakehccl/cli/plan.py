@@ -22,8 +22,8 @@ from collectives.sharding import (
     Shard,
     plan_redistribution,
 )
-from collectives.sharding.placements import Placement
-from collectives.sharding.steps import Step
+from collectives.sharding.layouts.placements import Placement
+from collectives.sharding.planner.steps import Step
 
 _MOST_RANKS = 2**20
 _MOST_ROWS = 16

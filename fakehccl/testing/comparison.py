@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from collectives._diagnostics.format import format_ranks
 from collectives.sharding import ShardedArray
-from collectives.sharding.boxes import Box, global_index
 from collectives.sharding.initializers import fraction_bits
+from collectives.sharding.layouts.boxes import Box, global_index
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from collectives.sharding import Layout, Mesh
 from collectives.sharding.errors import as_shape
-from collectives.sharding.layout import shortest_spelling
+from collectives.sharding.layouts.layout import shortest_spelling
 
 if TYPE_CHECKING:
     from hypothesis.strategies import DrawFn, SearchStrategy

@@ -14,10 +14,10 @@ from collectives import Communicator
 from collectives._calls.arrays import Array
 from collectives._diagnostics.format import join_words
 from collectives.kernels import Kernel
-from collectives.kernels.operation import Operation, RankBoxes, is_floating, likely_dtype
-from collectives.kernels.rule import Rule, Shape, Strategy
+from collectives.kernels.computation import Operation, RankBoxes, is_floating, likely_dtype
+from collectives.kernels.rules.rule import Rule, Shape, Strategy
+from collectives.kernels.rules.strategy import cuts_by_factor
 from collectives.kernels.shards import read_only
-from collectives.kernels.strategy import cuts_by_factor
 from collectives.sharding.array import replicated
 from collectives.training import Tape
 from fakehccl.testing.comparison import Share, first_difference

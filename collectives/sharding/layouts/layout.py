@@ -7,11 +7,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from collectives.sharding.boxes import Box
 from collectives.sharding.errors import LayoutError, as_integer, as_integers, as_shape, as_tuple
-from collectives.sharding.mesh import Axes, Axis, Mesh, as_axes
-from collectives.sharding.placements import Partial, Shard, as_placement
-from collectives.sharding.tiling import Tiling
+from collectives.sharding.layouts.boxes import Box
+from collectives.sharding.layouts.mesh import Axes, Axis, Mesh, as_axes
+from collectives.sharding.layouts.placements import Partial, Shard, as_placement
+from collectives.sharding.layouts.tiling import Tiling
 
 # Elements are counted in int64.
 _MOST_ELEMENTS = 2**62
@@ -139,7 +139,9 @@ class Layout:
         Columns are the pieces of the last dim, and rows those of the other dims. The ranks in a
         cell hold copies, and `+` joins the terms of a pending sum.
         """
-        from collectives.sharding.picture import draw  # it loads rich, which few programs need
+        from collectives.sharding.layouts.picture import (
+            draw,  # it loads rich, which few programs need
+        )
 
         return draw(self._tiling(self._fit(shape)))
 

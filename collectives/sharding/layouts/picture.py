@@ -9,8 +9,8 @@ from rich.console import Console
 from rich.table import Table
 
 from collectives._diagnostics.format import format_ranks
-from collectives.sharding.boxes import Integers
-from collectives.sharding.tiling import Tiling
+from collectives.sharding.layouts.boxes import Integers
+from collectives.sharding.layouts.tiling import Tiling
 
 # Past these, the middle is left out: a picture is for the eye.
 _MOST_ROWS, _MOST_COLUMNS, _MOST_TERMS = 16, 8, 4

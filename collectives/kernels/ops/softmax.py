@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 
 from collectives._calls.arrays import Array
+from collectives.kernels.computation import Operation, checked_dims, inexact_dtype, widened
 from collectives.kernels.kernel import kernel
-from collectives.kernels.notation import numbered, read_rule
-from collectives.kernels.operation import Operation, checked_dims, inexact_dtype, widened
-from collectives.kernels.rule import Shape
+from collectives.kernels.rules.notation import numbered, read_rule
+from collectives.kernels.rules.rule import Shape
 
 
 @kernel(inputs=1)

@@ -9,11 +9,16 @@ from numpy.typing import NDArray
 from collectives.communicator import Communicator
 from collectives.placeholder import Placeholder
 from collectives.sharding.array import ShardedArray, replicated
-from collectives.sharding.dist_attr import OpDistAttr, ProcessMesh, TensorDistAttr, read_dist_attr
 from collectives.sharding.errors import LayoutError
-from collectives.sharding.layout import Layout
+from collectives.sharding.events import Move, announce
+from collectives.sharding.layouts.dist_attr import (
+    OpDistAttr,
+    ProcessMesh,
+    TensorDistAttr,
+    read_dist_attr,
+)
+from collectives.sharding.layouts.layout import Layout
 from collectives.sharding.parameter import Parameter
-from collectives.sharding.watching import Move, announce
 
 # Context variables, so that each emulated rank has its own.
 _tensors_named: ContextVar[int] = ContextVar("tensors_named", default=0)

@@ -8,12 +8,12 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-from collectives.kernels.rule import Rule, Shape, Strategy, Term
-from collectives.kernels.solver import Cut, KernelLayouts, arrange, cuts_of, layout_of, solve
-from collectives.kernels.strategy import valid_cuts
-from collectives.sharding.layout import Layout
-from collectives.sharding.mesh import Mesh
-from collectives.sharding.plan import plan_redistribution
+from collectives.kernels.rules.rule import Rule, Shape, Strategy, Term
+from collectives.kernels.rules.solver import Cut, KernelLayouts, arrange, cuts_of, layout_of, solve
+from collectives.kernels.rules.strategy import valid_cuts
+from collectives.sharding.layouts.layout import Layout
+from collectives.sharding.layouts.mesh import Mesh
+from collectives.sharding.planner.plan import plan_redistribution
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ so both do work in proportion to their own peers.
 
 import numpy as np
 
-from collectives.sharding.boxes import Boxes, Integers
-from collectives.sharding.tiling import Holdings
+from collectives.sharding.layouts.boxes import Boxes, Integers
+from collectives.sharding.layouts.tiling import Holdings
 
 
 def receivers_of(row: int, old: Holdings, new: Holdings) -> Integers:

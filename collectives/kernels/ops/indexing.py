@@ -8,11 +8,11 @@ import numpy as np
 
 from collectives._calls.arguments import as_integer
 from collectives._calls.arrays import Array
+from collectives.kernels.computation import DType, Operation, RankBoxes, widened
 from collectives.kernels.kernel import kernel
-from collectives.kernels.manual_split import RowBlocks, manual_rule, read_split
-from collectives.kernels.notation import numbered, read_rule
-from collectives.kernels.operation import DType, Operation, RankBoxes, widened
-from collectives.kernels.rule import Shape
+from collectives.kernels.ops.manual_split import RowBlocks, manual_rule, read_split
+from collectives.kernels.rules.notation import numbered, read_rule
+from collectives.kernels.rules.rule import Shape
 
 
 @kernel(inputs=2)

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from collectives.sharding.errors import LayoutError, as_integers, as_tuple
-from collectives.sharding.layout import Layout
-from collectives.sharding.mesh import Mesh
+from collectives.sharding.layouts.layout import Layout
+from collectives.sharding.layouts.mesh import Mesh
 
 TENSOR_FIELDS = ("process_mesh", "dims_mapping", "shard_sizes", "device_placement")
 

@@ -6,9 +6,9 @@ from typing import Literal
 
 import numpy as np
 
-from collectives.sharding.boxes import Box, Boxes, Integers, box_size, exact_sum
-from collectives.sharding.pairing import receivers_of, senders_to
-from collectives.sharding.tiling import Holdings
+from collectives.sharding.layouts.boxes import Box, Boxes, Integers, box_size, exact_sum
+from collectives.sharding.layouts.tiling import Holdings
+from collectives.sharding.planner.pairing import receivers_of, senders_to
 
 Kind = Literal[
     "slice", "broadcast", "all_gather", "all_to_all", "reduce_scatter", "all_reduce", "exchange"

@@ -6,16 +6,16 @@ from collections.abc import Sequence
 import numpy as np
 
 from collectives._calls.arrays import Array
-from collectives.kernels.kernel import kernel
-from collectives.kernels.notation import numbered, read_rule
-from collectives.kernels.operation import (
+from collectives.kernels.computation import (
     Operation,
     checked_dims,
     inexact_dtype,
     is_floating,
     widened,
 )
-from collectives.kernels.rule import Rule, Shape
+from collectives.kernels.kernel import kernel
+from collectives.kernels.rules.notation import numbered, read_rule
+from collectives.kernels.rules.rule import Rule, Shape
 
 Dims = int | Sequence[int] | None
 

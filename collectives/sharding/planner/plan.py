@@ -7,13 +7,13 @@ from functools import cached_property
 
 import numpy as np
 
-from collectives.sharding.boxes import exact_sum
 from collectives.sharding.errors import as_shape
-from collectives.sharding.layout import Layout, check_layout, shortest_spelling
-from collectives.sharding.mesh import Mesh, as_rank
-from collectives.sharding.stages import choose_stages
-from collectives.sharding.steps import Stage, Step
-from collectives.sharding.tiling import Holdings, Tiling
+from collectives.sharding.layouts.boxes import exact_sum
+from collectives.sharding.layouts.layout import Layout, check_layout, shortest_spelling
+from collectives.sharding.layouts.mesh import Mesh, as_rank
+from collectives.sharding.layouts.tiling import Holdings, Tiling
+from collectives.sharding.planner.stages import choose_stages
+from collectives.sharding.planner.steps import Stage, Step
 
 _LONGEST_WORDS = 120
 

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from collectives.kernels.computation import Operation, checked_dims
 from collectives.kernels.kernel import kernel
-from collectives.kernels.notation import numbered, read_rule
-from collectives.kernels.operation import Operation, checked_dims
-from collectives.kernels.rule import Rule, Shape, Term
-from collectives.sharding.boxes import box_shape
+from collectives.kernels.rules.notation import numbered, read_rule
+from collectives.kernels.rules.rule import Rule, Shape, Term
 from collectives.sharding.errors import as_shape
+from collectives.sharding.layouts.boxes import box_shape
 
 
 @kernel(inputs=1)

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from collectives.kernels.notation import read_rule
-from collectives.kernels.rule import Rule, Shape, Strategy, StrategyError
-from collectives.kernels.strategy import why_unfit
+from collectives.kernels.rules.notation import read_rule
+from collectives.kernels.rules.rule import Rule, Shape, Strategy, StrategyError
+from collectives.kernels.rules.strategy import why_unfit
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from collectives._calls.arrays import Array
+from collectives.kernels.computation import Operation, unbroadcast
 from collectives.kernels.kernel import kernel
-from collectives.kernels.notation import read_rule
-from collectives.kernels.operation import Operation, unbroadcast
-from collectives.kernels.rule import Rule, Shape
+from collectives.kernels.rules.notation import read_rule
+from collectives.kernels.rules.rule import Rule, Shape
 
 
 @kernel(inputs=2)

@@ -8,8 +8,8 @@ import numpy as np
 
 from collectives._calls.arrays import Array
 from collectives._calls.dtypes import is_bfloat16
-from collectives.kernels.rule import Rule
-from collectives.sharding.boxes import Box
+from collectives.kernels.rules.rule import Rule
+from collectives.sharding.layouts.boxes import Box
 
 DType = np.dtype[Any]
 

@@ -9,9 +9,9 @@ from numpy.typing import DTypeLike
 
 from collectives._calls.arrays import Array
 from collectives._calls.dtypes import as_dtype
+from collectives.kernels.computation import DType, Operation
 from collectives.kernels.kernel import Kernel
-from collectives.kernels.notation import Notation
-from collectives.kernels.operation import DType, Operation
+from collectives.kernels.rules.notation import Notation
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 

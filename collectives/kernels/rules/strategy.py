@@ -5,7 +5,7 @@ import operator
 from collections.abc import Iterator
 from typing import Any
 
-from collectives.kernels.rule import Rule, Strategy, StrategyError
+from collectives.kernels.rules.rule import Rule, Strategy, StrategyError
 
 
 def as_strategy(rule: Rule, given: Any) -> Strategy:

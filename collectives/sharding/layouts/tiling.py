@@ -7,8 +7,8 @@ from itertools import chain
 
 import numpy as np
 
-from collectives.sharding.boxes import Box, Boxes, Integers, chunk
-from collectives.sharding.mesh import Mesh
+from collectives.sharding.layouts.boxes import Box, Boxes, Integers, chunk
+from collectives.sharding.layouts.mesh import Mesh
 
 
 @dataclass(frozen=True, eq=False)

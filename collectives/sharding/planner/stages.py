@@ -4,9 +4,9 @@ from itertools import chain
 
 import numpy as np
 
-from collectives.sharding.boxes import Integers, chunk, exact_sum
-from collectives.sharding.steps import Groups, Kind, Stage
-from collectives.sharding.tiling import Holdings
+from collectives.sharding.layouts.boxes import Integers, chunk, exact_sum
+from collectives.sharding.layouts.tiling import Holdings
+from collectives.sharding.planner.steps import Groups, Kind, Stage
 
 
 def choose_stages(old: Holdings, new: Holdings) -> tuple[Stage, ...]:

@@ -7,11 +7,11 @@ from functools import lru_cache
 
 import numpy as np
 
-from collectives.kernels.rule import Rule, Strategy, Term
-from collectives.kernels.strategy import checked_cuts
-from collectives.sharding.layout import Layout, shortest_spelling
-from collectives.sharding.mesh import Mesh
-from collectives.sharding.tiling import Tiling
+from collectives.kernels.rules.rule import Rule, Strategy, Term
+from collectives.kernels.rules.strategy import checked_cuts
+from collectives.sharding.layouts.layout import Layout, shortest_spelling
+from collectives.sharding.layouts.mesh import Mesh
+from collectives.sharding.layouts.tiling import Tiling
 
 
 @dataclass(frozen=True)

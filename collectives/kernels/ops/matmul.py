@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 from collectives._calls.arrays import Array
+from collectives.kernels.computation import Operation, unbroadcast
 from collectives.kernels.kernel import kernel
-from collectives.kernels.notation import read_rule
-from collectives.kernels.operation import Operation, unbroadcast
-from collectives.kernels.rule import Shape
+from collectives.kernels.rules.notation import read_rule
+from collectives.kernels.rules.rule import Shape
 
 
 @kernel(inputs=2)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from collectives.kernels.rule import Rule, Shape, Term
+from collectives.kernels.rules.rule import Rule, Shape, Term
 
 # Stands for any number of dims, which broadcast among the inputs as numpy's do.
 BATCH = "..."

@@ -1,0 +1,1 @@
+"""The built-in kernels, a file for each family."""

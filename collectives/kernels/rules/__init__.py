@@ -1,0 +1,1 @@
+"""A kernel's rule, and the layouts that follow from it. Nothing here communicates."""

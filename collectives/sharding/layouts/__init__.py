@@ -1,0 +1,1 @@
+"""Meshes, layouts and boxes: values that describe a cut, and never communicate."""

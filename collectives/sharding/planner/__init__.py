@@ -1,0 +1,1 @@
+"""What a change of layout moves, and with which calls. Nothing here communicates."""
