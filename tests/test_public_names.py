@@ -32,7 +32,7 @@ RETURNED = [
     "collectives.kernels.definition:DefinedKernel",
     "collectives.kernels.report:LayoutEntry",
     "collectives.kernels.rules.solver:KernelLayouts",
-    "collectives.sharding.annotations.tensor:ShardedOp",
+    "collectives.sharding.annotations.op:ShardedOp",
     "collectives.sharding.annotations.tensor:Tensor",
     "collectives.sharding.layouts.dist_attr:OpDistAttr",
     "collectives.sharding.layouts.dist_attr:TensorDistAttr",

@@ -23,7 +23,7 @@ class RankBoxes:
 
 
 @dataclass(frozen=True)
-class Operation:
+class Computation:
     """A kernel for given shapes and attributes. Its functions see shards, never a communicator."""
 
     rule: Rule

@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike
 
 from collectives._calls.arrays import Array
 from collectives._calls.dtypes import as_dtype
-from collectives.kernels.computation import DType, Operation
+from collectives.kernels.computation import Computation, DType
 from collectives.kernels.kernel import Kernel
 from collectives.kernels.rules.notation import Notation
 
@@ -39,7 +39,7 @@ class DefinedKernel(Kernel):
         self._backward = fn
         return fn
 
-    def _bind(self, *args: Any, **attrs: Any) -> Operation:
+    def _bind(self, *args: Any, **attrs: Any) -> Computation:
         count, dtype = len(self._input_names), self._dtype
         shapes, extras = dict(zip(self._input_names, args, strict=False)), args[count:]
 
@@ -50,7 +50,7 @@ class DefinedKernel(Kernel):
             assert self._backward is not None
             return self._one_for_each_input(self._backward(*shards, *extras, **attrs))
 
-        return Operation(
+        return Computation(
             self._notation.bind(self.__name__, shapes),
             forward,
             backward if self._backward else None,

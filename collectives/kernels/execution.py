@@ -9,13 +9,13 @@ import numpy as np
 
 from collectives._calls.arrays import Array
 from collectives.communicator import Communicator
-from collectives.kernels.computation import Operation, RankBoxes, is_floating, likely_dtype
+from collectives.kernels.computation import Computation, RankBoxes, is_floating, likely_dtype
 from collectives.kernels.operands import Operand, bring, held
 from collectives.kernels.rules.choice import choose, follow
 from collectives.kernels.rules.solver import KernelLayouts, cuts_of, layout_of, solve
 from collectives.kernels.rules.strategy import as_strategy
 from collectives.kernels.shards import Spec, compute, compute_all, laid_out
-from collectives.sharding.annotations.tensor import annotated_layouts
+from collectives.sharding.annotations.op import annotated_layouts
 from collectives.sharding.array import ShardedArray
 from collectives.sharding.events import announce
 from collectives.sharding.layouts.layout import Layout
@@ -26,7 +26,7 @@ from collectives.sharding.parameter import Parameter
 class Application:
     """The local part of a kernel's call, as tapes and reports see it."""
 
-    operation: Operation
+    computation: Computation
     layouts: KernelLayouts
     # The inputs as the user gave them, and in the kernel's layouts.
     operands: tuple[Operand, ...]
@@ -36,7 +36,7 @@ class Application:
 
     def gradients(self, grad: ShardedArray) -> list[ShardedArray | None]:
         """Each floating input's gradient, its sum pending, from the result's. Makes no call."""
-        rule, backward = self.operation.rule, self.operation.backward
+        rule, backward = self.computation.rule, self.computation.backward
         if backward is None:
             raise NotImplementedError(
                 f"{rule.kernel} has no backward function; give it one with @{rule.kernel}.backward"
@@ -50,7 +50,7 @@ class Application:
         }
 
         def floating_gradients(grad: Array, *shards: Array) -> list[Any]:
-            given = _located(self.operation, self.layouts, rank, backward)(grad, *shards)
+            given = _located(self.computation, self.layouts, rank, backward)(grad, *shards)
             return [np.zeros_like(shards[i]) if given[i] is None else given[i] for i in specs]
 
         rank = grad.comm.rank
@@ -60,44 +60,50 @@ class Application:
 
     def rows_read(self) -> ShardedArray | None:
         """How often each row of input 0 was read, its sum pending, if its gradient is sparse."""
-        if self.operation.rows_read is None:
+        if self.computation.rows_read is None:
             return None
         shape = self.inputs[0].shape
         spec = Spec(shape[:1], row_layout(self.layouts.gradients[0], shape), np.dtype(np.int32))
         count = _located(
-            self.operation, self.layouts, self.result.comm.rank, self.operation.rows_read
+            self.computation, self.layouts, self.result.comm.rank, self.computation.rows_read
         )
         return compute(spec, count, *self.inputs)
 
 
 def execute(
-    comm: Communicator, operation: Operation, operands: Sequence[Operand], strategy: Any
+    comm: Communicator, computation: Computation, operands: Sequence[Operand], strategy: Any
 ) -> ShardedArray:
     """Run a kernel. Whatever can be refused is refused before the first call or placement."""
-    rule, first = operation.rule, operands[0]
-    dtype = (operation.dtype or likely_dtype)(*(x.dtype for x in operands))
+    rule, first = computation.rule, operands[0]
+    dtype = (computation.dtype or likely_dtype)(*(x.dtype for x in operands))
     if strategy is not None:
         layouts = solve(rule, as_strategy(rule, strategy), comm.size)
     elif annotated := annotated_layouts(operands):
         layouts = follow(rule, annotated, tuple(map(held, operands)), comm.size)
     else:
         layouts = choose(rule, tuple(map(held, operands)), dtype.itemsize, comm.size)
-    if operation.refuses_full_parameter and isinstance(first, Parameter) and first._from_full_array:
-        raise rule.refusal(strategy, f"{first.name!r} {operation.refuses_full_parameter}")
+    if (
+        computation.refuses_full_parameter
+        and isinstance(first, Parameter)
+        and first._from_full_array
+    ):
+        raise rule.refusal(strategy, f"{first.name!r} {computation.refuses_full_parameter}")
 
     inputs = [bring(comm, x, layout) for x, layout in zip(operands, layouts.inputs, strict=True)]
     spec = Spec(rule.output.shape, layouts._computed, dtype, f"the result of {rule.kernel}")
-    spec = replace(spec, dtype_is_a_guess=operation.dtype is None)
-    computed = compute(spec, _located(operation, layouts, comm.rank, operation.forward), *inputs)
+    spec = replace(spec, dtype_is_a_guess=computation.dtype is None)
+    computed = compute(
+        spec, _located(computation, layouts, comm.rank, computation.forward), *inputs
+    )
     if computed.dtype != dtype and layouts.mesh.size < comm.size:
         raise TypeError(
             f"{rule.kernel} returned {computed.dtype}, but ranks outside its mesh must assume "
             f"{dtype}; pass dtype={computed.dtype.name!r} to kernels.define"
         )
-    announce(Application(operation, layouts, tuple(operands), tuple(inputs), computed))
+    announce(Application(computation, layouts, tuple(operands), tuple(inputs), computed))
 
     result = laid_out(computed, layouts.output)
-    if operation.updates_parameter and isinstance(first, Parameter):
+    if computation.updates_parameter and isinstance(first, Parameter):
         first._assign(result)
     return result
 
@@ -108,11 +114,11 @@ def row_layout(layout: Layout, shape: tuple[int, ...]) -> Layout:
 
 
 def _located(
-    operation: Operation, layouts: KernelLayouts, rank: int, fn: Callable[..., Any]
+    computation: Computation, layouts: KernelLayouts, rank: int, fn: Callable[..., Any]
 ) -> Callable[..., Any]:
     """`fn`, told which boxes `rank` works on if it wants to know."""
-    rule = operation.rule
-    if not operation.wants_boxes:
+    rule = computation.rule
+    if not computation.wants_boxes:
         return fn
     output = layouts._computed.box(rule.output.shape, rank)
     if output is None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from collectives._calls.arguments import as_integer
-from collectives.kernels.computation import Operation
+from collectives.kernels.computation import Computation
 from collectives.kernels.execution import execute
 from collectives.kernels.operands import as_operands, shared_communicator
 from collectives.kernels.rules.choice import Held, choose
@@ -28,7 +28,7 @@ class Kernel:
     __name__: str
     __qualname__: str
 
-    def __init__(self, build: Callable[..., Operation], input_names: Sequence[str]) -> None:
+    def __init__(self, build: Callable[..., Computation], input_names: Sequence[str]) -> None:
         # `build` takes a shape in the place of each input, and then the attributes.
         functools.update_wrapper(self, build, updated=())
         self._build = build
@@ -46,8 +46,8 @@ class Kernel:
             raise TypeError(f"{self._signature_text()}, but was given {len(args)}")
         comm = shared_communicator(self.__name__, given)
         operands = as_operands(self.__name__, dict(zip(self._input_names, given, strict=True)))
-        operation = self._build(*(x.shape for x in operands), *args[count:], **attrs)
-        return execute(comm, operation, operands, strategy)
+        computation = self._build(*(x.shape for x in operands), *args[count:], **attrs)
+        return execute(comm, computation, operands, strategy)
 
     def infer(
         self,
@@ -60,7 +60,7 @@ class Kernel:
 
         Nothing runs. With no strategy, these are the layouts chosen for inputs that have none yet.
         """
-        rule = self._operation(shapes, attrs).rule
+        rule = self._computation(shapes, attrs).rule
         if strategy is None:
             return choose(rule, (Held(),) * len(rule.inputs), 1, _checked_size(size))
         return solve(rule, as_strategy(rule, strategy), _checked_size(size))
@@ -69,7 +69,7 @@ class Kernel:
         self, shapes: Iterable[Iterable[int]], size: int, **attrs: Any
     ) -> list[Strategy]:
         """Return every valid strategy for inputs of `shapes` on `size` ranks."""
-        rule = self._operation(shapes, attrs).rule
+        rule = self._computation(shapes, attrs).rule
         return [rule.strategy_of(cuts) for cuts in valid_cuts(rule, _checked_size(size))]
 
     def __repr__(self) -> str:
@@ -79,7 +79,7 @@ class Kernel:
         # Copied and pickled by name, as a function is.
         return self.__qualname__
 
-    def _operation(self, shapes: Iterable[Iterable[int]], attrs: dict[str, Any]) -> Operation:
+    def _computation(self, shapes: Iterable[Iterable[int]], attrs: dict[str, Any]) -> Computation:
         given: list[Shape] = [as_shape(shape) for shape in as_tuple(shapes, "shapes")]
         if len(given) != len(self._input_names):
             raise ValueError(f"{self._signature_text()}, but shapes has {len(given)}: {shapes}")
@@ -92,10 +92,10 @@ class Kernel:
         )
 
 
-def kernel(*, inputs: int) -> Callable[[Callable[..., Operation]], Kernel]:
+def kernel(*, inputs: int) -> Callable[[Callable[..., Computation]], Kernel]:
     """Make a kernel of a function whose first parameters are the shapes of its `inputs`."""
 
-    def decorate(build: Callable[..., Operation]) -> Kernel:
+    def decorate(build: Callable[..., Computation]) -> Kernel:
         parameters = [
             p.replace(annotation=p.empty) for p in inspect.signature(build).parameters.values()
         ]

@@ -8,8 +8,8 @@ from weakref import WeakSet
 from collectives._diagnostics.format import format_columns
 from collectives.kernels.execution import Application
 from collectives.sharding.annotations.tensor import Tensor
-from collectives.sharding.array import ShardedArray
-from collectives.sharding.events import Move, Watcher
+from collectives.sharding.array import Move, ShardedArray
+from collectives.sharding.events import Listener
 from collectives.sharding.layouts.layout import Layout
 from collectives.sharding.parameter import Parameter
 
@@ -30,7 +30,7 @@ class LayoutEntry:
     slice_shape: tuple[int, ...] | None
 
 
-class LayoutReport(Watcher):
+class LayoutReport(Listener):
     """Lists each parameter and input that a kernel consumes inside the `with` block.
 
     Keywords name inputs, as in `LayoutReport(x=x)`. Any other is called after the kernel that
@@ -69,7 +69,7 @@ class LayoutReport(Watcher):
             self._computed.add(event.result)
         elif isinstance(event, Application):
             self._computed.add(event.result)
-            rule = event.operation.rule
+            rule = event.computation.rule
             for term, operand, laid in zip(rule.inputs, event.operands, event.inputs, strict=True):
                 if isinstance(operand, Parameter):
                     self._add_parameter(operand)

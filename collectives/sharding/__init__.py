@@ -1,6 +1,7 @@
 """Arrays cut over ranks, and changes of layout that move the least possible data."""
 
-from collectives.sharding.annotations.tensor import shard_op, shard_tensor
+from collectives.sharding.annotations.op import shard_op
+from collectives.sharding.annotations.tensor import shard_tensor
 from collectives.sharding.array import ShardedArray
 from collectives.sharding.errors import LayoutError
 from collectives.sharding.initializers import initialize

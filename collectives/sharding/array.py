@@ -1,6 +1,7 @@
 """An array of which each rank holds one shard."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any, NoReturn, TypeVar
 
 import numpy as np
@@ -12,7 +13,7 @@ from collectives._calls.dtypes import as_dtype
 from collectives.communicator import Communicator
 from collectives.placeholder import Placeholder
 from collectives.sharding.errors import LayoutError
-from collectives.sharding.events import Move, announce
+from collectives.sharding.events import announce
 from collectives.sharding.layouts.boxes import box_shape, format_box
 from collectives.sharding.layouts.layout import Layout, check_layout
 from collectives.sharding.layouts.mesh import Mesh
@@ -208,6 +209,14 @@ class ShardedArray:
             raise TypeError(
                 f"the array is {self._dtype}, but local is {shard.dtype}; convert it with astype"
             )
+
+
+@dataclass(frozen=True, eq=False)
+class Move:
+    """`result` has the values of `source`, perhaps in another layout."""
+
+    source: ShardedArray
+    result: ShardedArray
 
 
 def replicated(comm: Communicator, array: ArrayLike | Placeholder) -> ShardedArray:

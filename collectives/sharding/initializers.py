@@ -9,10 +9,10 @@ from numpy.typing import DTypeLike, NDArray
 
 from collectives._calls.dtypes import as_dtype, is_bfloat16
 from collectives.communicator import Communicator
-from collectives.sharding import philox
 from collectives.sharding.array import ShardedArray, checked_shape
 from collectives.sharding.layouts.boxes import Box, box_shape
 from collectives.sharding.layouts.layout import Layout
+from collectives.sharding.philox import normal, stream_of, uniform
 from collectives.sharding.shards import empty_term
 
 _CONSTANTS = {"zeros": 0, "ones": 1}
@@ -77,16 +77,16 @@ def draw_box(
     if kind in _CONSTANTS:
         return np.full(box_shape(box), _CONSTANTS[kind], checked)
     assert seed is not None
-    stream = philox.stream_of(kind, int(seed), name)
+    stream = stream_of(kind, int(seed), name)
     shard = np.empty(box_shape(box), checked)
     flat = shard.reshape(-1)
     for start in range(0, flat.size, _CHUNK):
         stop = min(start + _CHUNK, flat.size)
         indices = _flat_indices(shape, box, start, stop)
         if kind == "uniform":
-            values = philox.uniform(stream, indices, fraction_bits(checked) + 1)
+            values = uniform(stream, indices, fraction_bits(checked) + 1)
         else:
-            values = philox.normal(stream, indices)
+            values = normal(stream, indices)
         # A direct cast to 16 bits rounds once or twice, as the library's version has it.
         with np.errstate(under="ignore"):
             flat[start:stop] = values.astype(np.float32) if checked.itemsize == 2 else values

@@ -8,8 +8,8 @@ import numpy as np
 from collectives._calls.arrays import as_array
 from collectives.kernels.computation import is_floating
 from collectives.kernels.execution import Application
-from collectives.sharding.array import ShardedArray
-from collectives.sharding.events import Move, Watcher
+from collectives.sharding.array import Move, ShardedArray
+from collectives.sharding.events import Listener
 from collectives.sharding.parameter import Parameter, Read
 from collectives.training.gradients import PendingGradient
 
@@ -18,7 +18,7 @@ Gradients = dict[Any, ShardedArray]
 _Step = Application | Move | Read
 
 
-class Tape(Watcher):
+class Tape(Listener):
     """Records the kernels and redistributions inside its `with` block, to differentiate them.
 
     It keeps the arrays that it sees, so do not write into their shards before `gradients`.

@@ -14,7 +14,7 @@ from collectives import Communicator
 from collectives._calls.arrays import Array
 from collectives._diagnostics.format import join_words
 from collectives.kernels import Kernel
-from collectives.kernels.computation import Operation, RankBoxes, is_floating, likely_dtype
+from collectives.kernels.computation import Computation, RankBoxes, is_floating, likely_dtype
 from collectives.kernels.rules.rule import Rule, Shape, Strategy
 from collectives.kernels.rules.strategy import cuts_by_factor
 from collectives.kernels.shards import read_only
@@ -51,7 +51,7 @@ def check_kernel(
         raise TypeError(f"{kernel!r} is not a kernel; make one of it with kernels.define")
     inputs = [read_only(np.asarray(array, order="C")) for array in arrays]
     shapes = [x.shape for x in inputs]
-    whole = _Unsharded(kernel._operation(shapes, attrs))
+    whole = _Unsharded(kernel._computation(shapes, attrs))
     strategies = kernel.strategies(shapes, size, **attrs)
     _check_count(kernel.__name__, len(strategies), size)
 
@@ -85,8 +85,8 @@ def check_kernel(
             expected.items(), zip(*by_rank, strict=True), strict=True
         ):
             if difference := first_difference(shares, values, rtol, atol):
-                raise AssertionError(_verdict(whole.operation.rule, strategy, what, difference))
-    _warn_of_uncut(whole.operation.rule, strategies, size)
+                raise AssertionError(_verdict(whole.computation.rule, strategy, what, difference))
+    _warn_of_uncut(whole.computation.rule, strategies, size)
     return strategies
 
 
@@ -94,14 +94,14 @@ def check_kernel(
 class _Unsharded:
     """A kernel's local functions on whole arrays, with no layout and no communicator."""
 
-    operation: Operation
+    computation: Computation
 
     def name_of(self, index: int) -> str:
-        return self.operation.rule.inputs[index].name
+        return self.computation.rule.inputs[index].name
 
     def output(self, inputs: Sequence[Array]) -> Array:
         """The result, once it has the dtype that a rank with no values would assume."""
-        rule, declared = self.operation.rule, self.operation.dtype
+        rule, declared = self.computation.rule, self.computation.dtype
         assumed = (declared or likely_dtype)(*(x.dtype for x in inputs))
         result = self._checked(self._forward(*inputs), rule.output.shape, "result")
         if declared is None and result.dtype != assumed:
@@ -113,15 +113,15 @@ class _Unsharded:
 
     def differentiable(self, inputs: Sequence[Array], output: Array) -> list[int]:
         """The positions of the inputs that have a gradient."""
-        if self.operation.backward is None or not is_floating(output.dtype):
+        if self.computation.backward is None or not is_floating(output.dtype):
             return []
         return [index for index, x in enumerate(inputs) if is_floating(x.dtype)]
 
     def gradients(
         self, weights: Array, inputs: Sequence[Array], sources: Sequence[int]
     ) -> dict[int, Array]:
-        assert self.operation.backward is not None
-        given = self._located(self.operation.backward)(read_only(weights), *inputs)
+        assert self.computation.backward is not None
+        given = self._located(self.computation.backward)(read_only(weights), *inputs)
         return {
             i: self._checked(
                 np.zeros_like(inputs[i]) if given[i] is None else given[i],
@@ -138,18 +138,18 @@ class _Unsharded:
         for index, gradient in self.gradients(weights, wide, sources).items():
             if problem := wrong_slope(self._forward, wide, index, weights, gradient):
                 raise AssertionError(
-                    f"{self.operation.rule.kernel}'s backward function is wrong even unsharded: "
+                    f"{self.computation.rule.kernel}'s backward function is wrong even unsharded: "
                     f"for {self.name_of(index)} {problem}"
                 )
 
     @property
     def _forward(self) -> Callable[..., Any]:
-        return self._located(self.operation.forward)
+        return self._located(self.computation.forward)
 
     def _located(self, fn: Callable[..., Any]) -> Callable[..., Any]:
-        if not self.operation.wants_boxes:
+        if not self.computation.wants_boxes:
             return fn
-        terms = (*self.operation.rule.inputs, self.operation.rule.output)
+        terms = (*self.computation.rule.inputs, self.computation.rule.output)
         *inputs, output = (tuple(slice(0, length) for length in term.shape) for term in terms)
         return partial(fn, boxes=RankBoxes(tuple(inputs), output))
 
@@ -157,7 +157,7 @@ class _Unsharded:
         if value is None or np.shape(value) != shape:
             found = "is None" if value is None else f"has shape {np.shape(value)}"
             raise AssertionError(
-                f"on whole arrays, {self.operation.rule.kernel}'s {what} {found}, "
+                f"on whole arrays, {self.computation.rule.kernel}'s {what} {found}, "
                 f"but by the rule it has shape {shape}"
             )
         return np.asarray(value)

@@ -6,36 +6,36 @@ from typing import Any
 import numpy as np
 
 from collectives._calls.arrays import Array
-from collectives.kernels.computation import Operation, unbroadcast
+from collectives.kernels.computation import Computation, unbroadcast
 from collectives.kernels.kernel import kernel
 from collectives.kernels.rules.notation import read_rule
 from collectives.kernels.rules.rule import Rule, Shape
 
 
 @kernel(inputs=2)
-def add(a: Shape, b: Shape) -> Operation:
+def add(a: Shape, b: Shape) -> Computation:
     """`a + b`, broadcast as in numpy. A broadcast dim cannot be cut."""
 
     def backward(grad: Array, a: Array, b: Array) -> list[Array]:
         return [unbroadcast(grad, a), unbroadcast(grad, b)]
 
-    return Operation(_pairwise("add", a, b), partial(_promoted, np.add), backward)
+    return Computation(_pairwise("add", a, b), partial(_promoted, np.add), backward)
 
 
 @kernel(inputs=2)
-def mul(a: Shape, b: Shape) -> Operation:
+def mul(a: Shape, b: Shape) -> Computation:
     """`a * b`, broadcast as in numpy. A broadcast dim cannot be cut."""
 
     def backward(grad: Array, a: Array, b: Array) -> list[Array]:
         return [unbroadcast(grad * b, a), unbroadcast(grad * a, b)]
 
-    return Operation(_pairwise("mul", a, b), partial(_promoted, np.multiply), backward)
+    return Computation(_pairwise("mul", a, b), partial(_promoted, np.multiply), backward)
 
 
 @kernel(inputs=1)
-def relu(x: Shape) -> Operation:
+def relu(x: Shape) -> Computation:
     """`maximum(x, 0)`. Its gradient at 0 is 0."""
-    return Operation(
+    return Computation(
         read_rule("relu", "... -> ...", {"x": x}),
         lambda x: np.maximum(x, x.dtype.type(0)),
         lambda grad, x: [np.where(x > 0, grad, grad.dtype.type(0))],

@@ -8,7 +8,7 @@ import numpy as np
 
 from collectives._calls.arguments import as_integer
 from collectives._calls.arrays import Array
-from collectives.kernels.computation import DType, Operation, RankBoxes, widened
+from collectives.kernels.computation import Computation, DType, RankBoxes, widened
 from collectives.kernels.kernel import kernel
 from collectives.kernels.ops.manual_split import RowBlocks, manual_rule, read_split
 from collectives.kernels.rules.notation import numbered, read_rule
@@ -24,7 +24,7 @@ def embedding_lookup(
     manual_split: Sequence[int] | None = None,
     manual_split_with_offset: Sequence[Sequence[int]] | None = None,
     out_of_range: Literal["raise", "zero"] = "raise",
-) -> Operation:
+) -> Computation:
     """`table[indices - offset]`. The table's gradient is sparse. Cutting its rows costs a sum.
 
     An index that names no row raises IndexError, or with `out_of_range="zero"` reads zeros.
@@ -51,7 +51,7 @@ def embedding_lookup(
             "one rank; use an initialiser or a ShardedArray"
         )
     lookup = _Lookup(blocks, indices, raises=out_of_range == "raise")
-    return Operation(
+    return Computation(
         rule,
         lookup.forward,
         lookup.backward,
@@ -63,7 +63,7 @@ def embedding_lookup(
 
 
 @kernel(inputs=3)
-def scatter_update(x: Shape, indices: Shape, updates: Shape) -> Operation:
+def scatter_update(x: Shape, indices: Shape, updates: Shape) -> Computation:
     """`x` with `x[indices] = updates`. Of repeated indices the last wins.
 
     A Parameter takes the result as its new value; any other `x` is left as it was. The rows of
@@ -74,7 +74,7 @@ def scatter_update(x: Shape, indices: Shape, updates: Shape) -> Operation:
     whole |= dict.fromkeys(each.split(), "the indices cannot be cut")
     text = f"rows {row}, {each}, {each} {row} -> rows {row}"
     shapes = {"x": x, "indices": indices, "updates": updates}
-    return Operation(
+    return Computation(
         read_rule("scatter_update", text, shapes, whole=whole),
         _scatter_forward,
         _scatter_backward,

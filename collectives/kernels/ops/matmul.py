@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from collectives._calls.arrays import Array
-from collectives.kernels.computation import Operation, unbroadcast
+from collectives.kernels.computation import Computation, unbroadcast
 from collectives.kernels.kernel import kernel
 from collectives.kernels.rules.notation import read_rule
 from collectives.kernels.rules.rule import Shape
@@ -17,7 +17,7 @@ def matmul(
     transpose_a: bool = False,
     transpose_b: bool = False,
     reduce_scatter: bool = False,
-) -> Operation:
+) -> Computation:
     """`a @ b` over the last two dims, with batch dims broadcast as in numpy.
 
     The mesh's order is batch, m, k, n, whatever is transposed. Cutting k costs an all-reduce, or
@@ -37,7 +37,7 @@ def matmul(
         for_b = _transposed(_transposed(a, not transpose_a) @ grad, transpose_b)
         return [unbroadcast(for_a, a), unbroadcast(for_b, b)]
 
-    return Operation(rule, forward, backward)
+    return Computation(rule, forward, backward)
 
 
 def _transposed(x: Array, wanted: bool) -> Array:

@@ -7,7 +7,7 @@ import numpy as np
 
 from collectives._calls.arrays import Array
 from collectives.kernels.computation import (
-    Operation,
+    Computation,
     checked_dims,
     inexact_dtype,
     is_floating,
@@ -21,10 +21,10 @@ Dims = int | Sequence[int] | None
 
 
 @kernel(inputs=1)
-def sum(x: Shape, axis: Dims = None) -> Operation:
+def sum(x: Shape, axis: Dims = None) -> Computation:
     """The sum over one dim, several, or by default all. Cutting them costs an all-reduce."""
     rule, dims = _reduction("sum", x, axis)
-    return Operation(
+    return Computation(
         rule,
         lambda x: (widened(x) if is_floating(x.dtype) else x).sum(axis=dims),
         lambda grad, x: [_spread(grad, dims, x)],
@@ -33,12 +33,12 @@ def sum(x: Shape, axis: Dims = None) -> Operation:
 
 
 @kernel(inputs=1)
-def mean(x: Shape, axis: Dims = None) -> Operation:
+def mean(x: Shape, axis: Dims = None) -> Computation:
     """The mean over one dim, several, or by default all. Cutting them costs an all-reduce."""
     rule, dims = _reduction("mean", x, axis)
     # Of the whole array: the ranks' terms are added, and their shards may be uneven.
     count = math.prod(x[dim] for dim in dims)
-    return Operation(
+    return Computation(
         rule,
         lambda x: widened(x).sum(axis=dims) / count,
         lambda grad, x: [_spread(widened(grad) / count, dims, x)],

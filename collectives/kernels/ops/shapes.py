@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from collectives.kernels.computation import Operation, checked_dims
+from collectives.kernels.computation import Computation, checked_dims
 from collectives.kernels.kernel import kernel
 from collectives.kernels.rules.notation import numbered, read_rule
 from collectives.kernels.rules.rule import Rule, Shape, Term
@@ -14,14 +14,14 @@ from collectives.sharding.layouts.boxes import box_shape
 
 
 @kernel(inputs=1)
-def transpose(x: Shape, perm: Sequence[int] | None = None) -> Operation:
+def transpose(x: Shape, perm: Sequence[int] | None = None) -> Computation:
     """The dims in the order `perm`, or by default reversed. Each takes its cut along."""
     every = range(len(x))
     order = checked_dims("transpose", "perm", every[::-1] if perm is None else perm, len(x))
     if len(order) != len(x):
         raise ValueError(f"transpose: perm={perm} must name each of the {len(x)} dims of x")
     back = [order.index(dim) for dim in every]
-    return Operation(
+    return Computation(
         read_rule("transpose", f"{numbered('d', every)} -> {numbered('d', order)}", {"x": x}),
         lambda x: x.transpose(order),
         lambda grad, x: [grad.transpose(back)],
@@ -29,12 +29,12 @@ def transpose(x: Shape, perm: Sequence[int] | None = None) -> Operation:
 
 
 @kernel(inputs=1)
-def reshape(x: Shape, shape: int | Sequence[int]) -> Operation:
+def reshape(x: Shape, shape: int | Sequence[int]) -> Computation:
     """The same elements, in C order, in another shape. One length may be -1.
 
     Of a group of dims that is merged or split, only the leading one can be cut.
     """
-    return Operation(
+    return Computation(
         _reshape_rule(x, _resolved(x, shape)),
         lambda x, boxes: x.reshape(box_shape(boxes.output)),
         lambda grad, x, boxes: [grad.reshape(x.shape)],

@@ -5,14 +5,14 @@ from typing import Any
 import numpy as np
 
 from collectives._calls.arrays import Array
-from collectives.kernels.computation import Operation, checked_dims, inexact_dtype, widened
+from collectives.kernels.computation import Computation, checked_dims, inexact_dtype, widened
 from collectives.kernels.kernel import kernel
 from collectives.kernels.rules.notation import numbered, read_rule
 from collectives.kernels.rules.rule import Shape
 
 
 @kernel(inputs=1)
-def softmax(x: Shape, axis: int = -1) -> Operation:
+def softmax(x: Shape, axis: int = -1) -> Computation:
     """`exp(x)`, scaled so that it sums to 1 along `axis`, which cannot be cut."""
     dims = checked_dims("softmax", "axis", axis, len(x))
     words = numbered("d", range(len(x)))
@@ -23,11 +23,11 @@ def softmax(x: Shape, axis: int = -1) -> Operation:
         return [y * (grad - (grad * y).sum(axis=dims, keepdims=True))]
 
     rule = read_rule("softmax", f"{words} -> {words}", {"x": x}, whole=whole)
-    return Operation(rule, lambda x: _softmax(x, dims), backward, dtype=inexact_dtype)
+    return Computation(rule, lambda x: _softmax(x, dims), backward, dtype=inexact_dtype)
 
 
 @kernel(inputs=2)
-def softmax_cross_entropy(logits: Shape, labels: Shape) -> Operation:
+def softmax_cross_entropy(logits: Shape, labels: Shape) -> Computation:
     """`-sum(labels * log(softmax(logits)))` over the last dim, which cannot be cut.
 
     The labels are dense, with the shape of the logits. The result has one loss for each row.
@@ -55,7 +55,7 @@ def softmax_cross_entropy(logits: Shape, labels: Shape) -> Operation:
         for_logits = each_row * (_softmax(logits, (-1,)) * weight - labels)
         return [for_logits, -each_row * _log_softmax(logits)]
 
-    return Operation(rule, forward, backward, dtype=inexact_dtype)
+    return Computation(rule, forward, backward, dtype=inexact_dtype)
 
 
 def _shifted(x: Array, dims: tuple[int, ...]) -> Any:
