@@ -3,7 +3,8 @@
 import functools
 import numbers
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import NamedTuple
 
@@ -32,6 +33,28 @@ class AmbientWorld(NamedTuple):
 
 
 ambient_world: ContextVar[AmbientWorld | None] = ContextVar("ambient_world", default=None)
+_process_world: AmbientWorld | None = None
+
+
+def current_world() -> AmbientWorld | None:
+    """The world of the rank that this code runs in, if a runner has put it in one."""
+    return ambient_world.get() or _process_world
+
+
+@contextmanager
+def set_process_world(world: AmbientWorld) -> Iterator[None]:
+    """Make `world` that of every thread, for a rank that has this process to itself.
+
+    A new thread starts with an empty context, so `ambient_world` alone would not reach it.
+    """
+    global _process_world
+    outer, _process_world = _process_world, world
+    token = ambient_world.set(world)
+    try:
+        yield
+    finally:
+        _process_world = outer
+        ambient_world.reset(token)
 
 
 def init(
@@ -52,7 +75,7 @@ def init(
     """
     check_options(backend, check=check, ordered=ordered, timeout=timeout)
     as_watchers(trace)
-    world = ambient_world.get()
+    world = current_world()
     if world is None:
         name = backend or os.environ.get("COLLECTIVES_BACKEND") or _default_backend()
         world = AmbientWorld(name, find_factory(name))

@@ -9,7 +9,7 @@ from collectives.backend import Backend
 from collectives.communicator import Communicator
 from collectives.errors import UnsupportedError
 from collectives.mpi.library import load
-from collectives.registry import DEFAULT_TIMEOUT, ambient_world, check_options
+from collectives.registry import DEFAULT_TIMEOUT, check_options, current_world
 
 if TYPE_CHECKING:
     from mpi4py import MPI
@@ -41,7 +41,7 @@ def from_mpi4py(
     It works on a duplicate, so its messages never match those sent on `c`.
     """
     check_options(None, check=check, ordered=ordered, timeout=timeout)
-    world = ambient_world.get()
+    world = current_world()
     if world is not None and world.name != "mpi":
         raise UnsupportedError(
             f"this rank runs on {world.name!r}, which has no MPI communicators; "

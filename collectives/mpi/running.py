@@ -10,7 +10,7 @@ from collectives._calls.hooks import Watcher
 from collectives.backend import Backend
 from collectives.communicator import Communicator
 from collectives.mpi.library import load
-from collectives.registry import DEFAULT_TIMEOUT, AmbientWorld, ambient_world, init
+from collectives.registry import DEFAULT_TIMEOUT, AmbientWorld, init, set_process_world
 
 if TYPE_CHECKING:
     from mpi4py import MPI
@@ -34,9 +34,9 @@ def world_on(mpi_comm: MPI.Intracomm, watchers: Sequence[Watcher] = ()) -> Itera
     def create_backend(check: bool, ordered: bool, timeout: float | None) -> Backend:
         return MpiBackend(job.world, Options(check, ordered, timeout))
 
-    token = ambient_world.set(AmbientWorld("mpi", create_backend, watchers))
     try:
-        yield init()
+        with set_process_world(AmbientWorld("mpi", create_backend, watchers)):
+            yield init()
         if leak := job.find_leak():
             raise leak
         job.end(None)
@@ -44,5 +44,4 @@ def world_on(mpi_comm: MPI.Intracomm, watchers: Sequence[Watcher] = ()) -> Itera
         job.end(error)
         raise
     finally:
-        ambient_world.reset(token)
         serve_until(lambda: job not in live_jobs)

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import ClassVar
 
 from collectives import UnsupportedError
-from collectives.registry import ambient_world
+from collectives.registry import current_world
 from fakehccl.hccl import manage, state
 from fakehccl.hccl.chips import find_chip
 from fakehccl.hccl.cluster import Cluster, TableLike, as_table, at_least
@@ -110,7 +110,7 @@ class Hccl:
 
 
 def _refuse_inside_run(setting: str) -> None:
-    if ambient_world.get() is not None:
+    if current_world() is not None:
         raise UnsupportedError(
             f"Hccl().{setting} cannot be set inside a running rank, where the run decides it; "
             "to be another rank, call fakehccl.dry_run"

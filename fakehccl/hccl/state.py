@@ -11,7 +11,13 @@ from dataclasses import dataclass
 
 import collectives
 from collectives import Communicator, UnsupportedError
-from collectives.registry import AmbientWorld, ambient_world, find_factory, started_by_mpi_launcher
+from collectives.registry import (
+    AmbientWorld,
+    ambient_world,
+    current_world,
+    find_factory,
+    started_by_mpi_launcher,
+)
 from fakehccl.hccl.cluster import Cluster
 from fakehccl.hccl.limits import limits_of
 from fakehccl.hccl.rank_table import RankTable
@@ -105,7 +111,7 @@ _running: ContextVar[tuple[object, RunningRank] | None] = ContextVar("hccl_rank"
 
 
 def current() -> RunningRank | LoneRank:
-    if (world := ambient_world.get()) is not None:
+    if (world := current_world()) is not None:
         known = _running.get()
         if known is None or known[0] is not world.factory:
             _running.set(known := (world.factory, RunningRank()))
@@ -131,7 +137,7 @@ def _process_rank() -> RunningRank:
 
 def place_on(cluster: Cluster) -> Token[tuple[object, RunningRank] | None]:
     """Tell the ambient world's rank where it runs. The runner has installed the chip's limits."""
-    world = ambient_world.get()
+    world = current_world()
     assert world is not None
     return _running.set((world.factory, RunningRank(cluster)))
 
@@ -139,7 +145,7 @@ def place_on(cluster: Cluster) -> Token[tuple[object, RunningRank] | None]:
 @contextmanager
 def on_cluster(cluster: Cluster) -> Iterator[None]:
     """Place this rank on `cluster`. The chip's limits apply to what `init()` gives in the block."""
-    world = ambient_world.get()
+    world = current_world()
     if world is None:
         world = AmbientWorld(_process_backend(), find_factory(_process_backend()))
     if missing := [limits for limits in limits_of(cluster) if limits not in world.watchers]:
