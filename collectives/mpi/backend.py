@@ -13,13 +13,11 @@ from collectives._diagnostics.deadlock import Failed
 from collectives.backend import Backend, Work
 from collectives.call import POINT_TO_POINT, Call
 from collectives.errors import CollectiveError, MismatchError, UnsupportedError
-from collectives.mpi import notes
+from collectives.mpi.algorithms import move, move_message, mpi_can_reduce, reduce_unordered
 from collectives.mpi.channel import Channel
-from collectives.mpi.checking import checked_message, explain_collective, finish_from_headers
-from collectives.mpi.moves import move, move_message
-from collectives.mpi.progress import Operation, Phases, busy_lanes
-from collectives.mpi.unordered import mpi_can_reduce, reduce_unordered
-from collectives.mpi.waiting import POLLS_BEFORE_YIELDING, QUICK_POLLS
+from collectives.mpi.headers import checked_message, explain_collective, finish_from_headers
+from collectives.mpi.lanes import POLLS_BEFORE_YIELDING, QUICK_POLLS, Operation, Phases, busy_lanes
+from collectives.mpi.monitor import messages
 
 __tracebackhide__ = True
 
@@ -197,7 +195,7 @@ def _refuse_unchecked(channel: Channel, call: Call) -> Phases:
     turn = channel.collectives.settled
     refusals = channel.refusals.setdefault(turn, {})
     refusals[channel.job.rank] = call
-    channel.job.tell(notes.Refused(channel.name, turn, call), *channel.others)
+    channel.job.tell(messages.Refused(channel.name, turn, call), *channel.others)
     while len(refusals) < len(channel.world_ranks):
         yield []
     del channel.refusals[turn]
@@ -209,9 +207,9 @@ def _form(channel: Channel) -> Phases:
     if job.rank == first:
         while len(channel.arrivals) < len(channel.world_ranks) - 1:
             yield []
-        job.tell(notes.AllArrived(channel.name), *channel.others)
+        job.tell(messages.AllArrived(channel.name), *channel.others)
         job.connect(channel)
     else:
-        job.tell(notes.Arrived(channel.name), first)
+        job.tell(messages.Arrived(channel.name), first)
         while not channel.comm:
             yield []

@@ -13,10 +13,10 @@ from collectives._diagnostics.format import format_ranks, format_table, group_ro
 from collectives._diagnostics.mismatch import name_group
 from collectives.call import Call
 from collectives.errors import MismatchError
-from collectives.mpi import notes
-from collectives.mpi.checking import Headers
-from collectives.mpi.progress import COLLECTIVES, Lane, LaneKey
-from collectives.mpi.verdict import counterpart
+from collectives.mpi.headers import Headers
+from collectives.mpi.lanes import COLLECTIVES, Lane, LaneKey
+from collectives.mpi.monitor import messages
+from collectives.mpi.monitor.deadlock import counterpart
 
 if TYPE_CHECKING:
     from collectives.mpi.job import Job
@@ -73,7 +73,7 @@ class Channel:
         """Take no further part, and tell the other members."""
         if self.reason is None:
             settled = self.abandon(reason)
-            self.job.tell(notes.Left(self.name, reason, settled), *self.others)
+            self.job.tell(messages.Left(self.name, reason, settled), *self.others)
 
     def abandon(self, reason: Reason) -> dict[LaneKey, int]:
         """Fail this rank's unfinished calls. Gives how many in each lane the others can finish."""

@@ -15,13 +15,12 @@ from collectives._diagnostics.callsite import call_site, format_site
 from collectives._diagnostics.deadlock import Failed, Returned, error_for, leak_error
 from collectives.call import Call
 from collectives.errors import DeadlockError, LeakError, UnsupportedError
-from collectives.mpi import notes
+from collectives.mpi.algorithms import COLLECTIVE_TAG
 from collectives.mpi.channel import WORLD, Channel
-from collectives.mpi.mailbox import Mailbox
-from collectives.mpi.moves import COLLECTIVE_TAG
-from collectives.mpi.progress import Operation, advance_all
-from collectives.mpi.waiting import POLLS_BEFORE_YIELDING, QUICK_POLLS, pause
-from collectives.mpi.watchdog import Watchdog
+from collectives.mpi.lanes import POLLS_BEFORE_YIELDING, QUICK_POLLS, Operation, advance_all, pause
+from collectives.mpi.monitor import messages
+from collectives.mpi.monitor.mailbox import Mailbox
+from collectives.mpi.monitor.watchdog import Watchdog
 
 __tracebackhide__ = True
 
@@ -52,7 +51,7 @@ class Job:
         self.released: list[Channel] = []
         self.watchdog = Watchdog(self)
         self._retired: deque[Channel] = deque()
-        self._lost: dict[int, notes.Lost] = {}
+        self._lost: dict[int, messages.Lost] = {}
         self._early: dict[bytes, list[tuple[int, Any]]] = {}
         self._deferred: list[tuple[int, Any]] = []
         self._closing: Iterator[None] | None = None
@@ -153,7 +152,7 @@ class Job:
         for sender, (deadlocks, note) in pending:
             if deadlocks > self.deadlocks:  # it has overtaken the verdict that led to it
                 self._deferred.append((sender, (deadlocks, note)))
-            elif isinstance(note, notes.Lost):
+            elif isinstance(note, messages.Lost):
                 self._lost[sender] = note
                 for name, channel in self.channels.items():
                     if sender in channel.world_ranks:
@@ -169,11 +168,11 @@ class Job:
         channel = self.channels.get(note.channel)
         if channel is None:  # this rank has yet to ask for that group
             self._early.setdefault(note.channel, []).append((sender, note))
-        elif isinstance(note, notes.Left):
+        elif isinstance(note, messages.Left):
             channel.lose(sender, note.reason, note.settled)
-        elif isinstance(note, notes.Refused):
+        elif isinstance(note, messages.Refused):
             channel.hear_refusal(sender, note.turn, note.call)
-        elif isinstance(note, notes.Arrived):
+        elif isinstance(note, messages.Arrived):
             channel.arrivals.add(sender)
         else:
             self.connect(channel)
@@ -218,7 +217,7 @@ class Job:
         else:
             failure = Failed.of(self.rank, error)
             settled = {name: channel.abandon(failure) for name, channel in self.channels.items()}
-            self.tell(notes.Lost(failure, settled), *self.world.others)
+            self.tell(messages.Lost(failure, settled), *self.world.others)
             self.watchdog.end(failure)
         self._closing = self._close()
 

@@ -2,7 +2,7 @@
 
 import fakehccl
 from collectives.mpi.library import load
-from collectives.mpi.running import world_on
+from collectives.mpi.world import world_on
 from tests.support.mpi import on_mpi
 
 

@@ -13,7 +13,7 @@ import pytest
 import collectives
 import fakehccl
 from collectives.mpi import from_mpi4py, to_mpi4py
-from collectives.mpi.running import world_on
+from collectives.mpi.world import world_on
 from tests.support.mpi import on_mpi
 
 pytestmark = pytest.mark.launches_mpi
@@ -91,7 +91,7 @@ def from_a_thread(comm):
 
 
 def first_rank_is_always_last(comm):
-    with mock.patch("collectives.mpi.watchdog._SECONDS_BEFORE_REPORTING", 0.001):
+    with mock.patch("collectives.mpi.monitor.watchdog._SECONDS_BEFORE_REPORTING", 0.001):
         for _ in range(40):
             time.sleep(0.02 * (comm.rank == 0))
             comm.barrier()
@@ -127,7 +127,7 @@ def receive_cycle(comm):
     handle.recv(1 - comm.rank, like=0)
 
 
-@mock.patch("collectives.mpi.checking._MOST_RECIPES", 1)  # bounded, but slow to fill
+@mock.patch("collectives.mpi.headers._MOST_RECIPES", 1)  # bounded, but slow to fill
 def growth_over_repeated_calls(comm):
     used = []
     tracemalloc.start()

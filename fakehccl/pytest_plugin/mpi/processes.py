@@ -14,7 +14,7 @@ import pytest
 from collectives import Communicator
 from collectives._calls.hooks import Watcher
 from collectives.mpi.library import load
-from collectives.mpi.running import world_on
+from collectives.mpi.world import world_on
 from fakehccl.pytest_plugin.blame import Blame, blame_for
 from fakehccl.pytest_plugin.mpi.alarm import Alarm
 

@@ -28,8 +28,8 @@ from collectives._diagnostics.mismatch import (
 )
 from collectives.call import Call
 from collectives.errors import MismatchError
-from collectives.mpi.moves import REPLY_TAGS, move_message
-from collectives.mpi.progress import Lane, Phases
+from collectives.mpi.algorithms import REPLY_TAGS, move_message
+from collectives.mpi.lanes import Lane, Phases
 
 # A header is a digest, a balance (see `_balance`) and a payload.
 _WORDS = 16

@@ -17,7 +17,7 @@ from collectives._diagnostics.deadlock import (
 from collectives._diagnostics.format import format_ranks
 from collectives.call import Call
 from collectives.errors import DeadlockError
-from collectives.mpi.progress import COLLECTIVES, LaneKey
+from collectives.mpi.lanes import COLLECTIVES, LaneKey
 
 Counts = dict[bytes, dict[LaneKey, int]]
 """A number of calls, by communicator and lane."""

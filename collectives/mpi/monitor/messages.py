@@ -5,8 +5,8 @@ from typing import NamedTuple
 from collectives._diagnostics.deadlock import Failed, Reason
 from collectives.call import Call
 from collectives.errors import DeadlockError
-from collectives.mpi.progress import LaneKey
-from collectives.mpi.verdict import Counts, Report
+from collectives.mpi.lanes import LaneKey
+from collectives.mpi.monitor.deadlock import Counts, Report
 
 
 class Left(NamedTuple):

@@ -6,9 +6,9 @@ import time
 from typing import TYPE_CHECKING
 
 from collectives._diagnostics.deadlock import Elsewhere, Failed, Returned
-from collectives.mpi import notes
-from collectives.mpi.progress import Operation
-from collectives.mpi.verdict import Awaited, Report, find_deadlock, timeout_error
+from collectives.mpi.lanes import Operation
+from collectives.mpi.monitor import messages
+from collectives.mpi.monitor.deadlock import Awaited, Report, find_deadlock, timeout_error
 
 if TYPE_CHECKING:
     from collectives.mpi.job import Job
@@ -37,7 +37,7 @@ class Watchdog:
         # A judge that never has to wait reads no notes, and they must not pile up.
         if is_due and self._reported is not first and self._job.has_been_heard():
             self._reported = first
-            self._job.tell(notes.Status(self._report()), self._judge)
+            self._job.tell(messages.Status(self._report()), self._judge)
         timeout = operation.options.timeout
         if timeout is not None and waited > timeout:
             self._time_out(operation, timeout)
@@ -45,45 +45,45 @@ class Watchdog:
     def rest(self) -> None:
         """The wait is over."""
         if self._reported is not None:
-            self._job.tell(notes.Status(None), self._judge)
+            self._job.tell(messages.Status(None), self._judge)
         self._awaited = self._reported = self._roll_call_ends = None
 
     def end(self, ending: Returned | Failed) -> None:
         self.ending = ending
-        self._job.tell(notes.Status(self._report()), self._judge)
+        self._job.tell(messages.Status(self._report()), self._judge)
 
     def hear(self, sender: int, deadlocks: int, note: object) -> None:
         """Handle a note, sent when `sender` had seen that many deadlocks."""
         job = self._job
         match note:
-            case notes.Status(None):
+            case messages.Status(None):
                 self._reports.pop(sender, None)
-            case notes.Status(Report() as report):
+            case messages.Status(Report() as report):
                 if deadlocks == job.deadlocks or not isinstance(report.state, Awaited):
                     self._reports[sender] = report
                     self._look_for_deadlock()
-            case notes.Verdict(error):
+            case messages.Verdict(error):
                 job.deadlocks = deadlocks + 1
                 if self._reported is not None and not self._reported.is_done:
                     self._reported.channel.leave(error)
-            case notes.RollCall():
-                job.tell(notes.Present(self._report()), sender)
-            case notes.Present(report):
+            case messages.RollCall():
+                job.tell(messages.Present(self._report()), sender)
+            case messages.Present(report):
                 self._present[sender] = report
 
     def _look_for_deadlock(self) -> None:
         job, reports = self._job, self._reports
         if len(reports) == len(job.world_ranks) and (error := find_deadlock(reports)):
             self._reports = {r: s for r, s in reports.items() if not isinstance(s.state, Awaited)}
-            job.tell(notes.Verdict(error), *job.world_ranks[1:])
-            self.hear(job.rank, job.deadlocks, notes.Verdict(error))
+            job.tell(messages.Verdict(error), *job.world_ranks[1:])
+            self.hear(job.rank, job.deadlocks, messages.Verdict(error))
 
     def _time_out(self, operation: Operation, timeout: float) -> None:
         job, now = self._job, time.monotonic()
         if self._roll_call_ends is None:
             self._roll_call_ends = now + min(timeout, _SECONDS_FOR_ROLL_CALL)
             self._present = {job.rank: self._report()}
-            job.tell(notes.RollCall(), *job.world.others)
+            job.tell(messages.RollCall(), *job.world.others)
         elif now > self._roll_call_ends or len(self._present) == len(job.world_ranks):
             error = timeout_error(job.rank, timeout, self._present, job.world_ranks)
             operation.channel.leave(error)

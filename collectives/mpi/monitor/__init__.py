@@ -1,0 +1,1 @@
+"""What the ranks tell each other beside their calls, and the deadlock check built on it."""
