@@ -14,15 +14,15 @@ from collectives.backend import Backend, Work
 from collectives.call import POINT_TO_POINT, Call
 from collectives.errors import CollectiveError, MismatchError, UnsupportedError
 from collectives.mpi.algorithms import move, move_message, mpi_can_reduce, reduce_unordered
-from collectives.mpi.channel import Channel
+from collectives.mpi.channel import MpiChannel
 from collectives.mpi.headers import checked_message, explain_collective, finish_from_headers
-from collectives.mpi.lanes import POLLS_BEFORE_YIELDING, QUICK_POLLS, Operation, Phases, busy_lanes
+from collectives.mpi.lanes import POLLS_BEFORE_YIELDING, QUICK_POLLS, LaneCall, Phases, busy_lanes
 from collectives.mpi.monitor import messages
 
 __tracebackhide__ = True
 
 
-class Options(NamedTuple):
+class HandleOptions(NamedTuple):
     check: bool
     ordered: bool
     timeout: float | None
@@ -31,7 +31,9 @@ class Options(NamedTuple):
 class MpiBackend(Backend):
     name = "mpi"
 
-    def __init__(self, channel: Channel, options: Options, *, owns_channel: bool = False) -> None:
+    def __init__(
+        self, channel: MpiChannel, options: HandleOptions, *, owns_channel: bool = False
+    ) -> None:
         """Handles on a job's world share its channel; a group's channel ends with its handle."""
         self.channel = channel
         self.rank = channel.rank
@@ -69,7 +71,7 @@ class MpiBackend(Backend):
         if pending is None:
             lane.posted = lane.settled = lane.posted + 1
             return
-        operation = Operation(channel, lane, call, self._options, phases)
+        operation = LaneCall(channel, lane, call, self._options, phases)
         operation.requests = pending
         lane.push(operation)
         job.wait_for(operation)
@@ -94,7 +96,7 @@ class MpiBackend(Backend):
         handle = MpiBackend(channel, self._options, owns_channel=True)
         # The first call on the new channel, so it works even if the parent is broken.
         options = self._options._replace(check=True)
-        operation = Operation(channel, channel.collectives, call, options, _form(channel))
+        operation = LaneCall(channel, channel.collectives, call, options, _form(channel))
         job.last_call, job.polling_since = call, None
         channel.collectives.push(operation)
         try:
@@ -127,7 +129,7 @@ class MpiBackend(Backend):
                 "it; use a communicator only inside the function that was given it"
             )
 
-    def _post(self, call: Call, data: Any, out: Any) -> Operation:
+    def _post(self, call: Call, data: Any, out: Any) -> LaneCall:
         channel = self.channel
         self._require_usable()
         if channel.reason is not None:
@@ -145,7 +147,7 @@ class MpiBackend(Backend):
                 phases = checked_message(channel.comm, lane, call, array)
             else:
                 phases = move_message(channel.comm, call, array)
-        operation = Operation(channel, lane, call, self._options, phases)
+        operation = LaneCall(channel, lane, call, self._options, phases)
         lane.push(operation)
         if channel.refusals:
             channel.check_refusals()
@@ -167,7 +169,7 @@ def _hurry(phases: Phases) -> list[MPI.Request] | None:
 
 
 def _collective(
-    channel: Channel, options: Options, call: Call, number: int, data: Any, out: Any
+    channel: MpiChannel, options: HandleOptions, call: Call, number: int, data: Any, out: Any
 ) -> Phases:
     comm = channel.comm
     if options.check:
@@ -190,7 +192,7 @@ def _collective(
         yield from move(comm, call, data, out)
 
 
-def _refuse_unchecked(channel: Channel, call: Call) -> Phases:
+def _refuse_unchecked(channel: MpiChannel, call: Call) -> Phases:
     """Hold this rank's later calls until all have refused. One that has not will leave."""
     turn = channel.collectives.settled
     refusals = channel.refusals.setdefault(turn, {})
@@ -201,7 +203,7 @@ def _refuse_unchecked(channel: Channel, call: Call) -> Phases:
     del channel.refusals[turn]
 
 
-def _form(channel: Channel) -> Phases:
+def _form(channel: MpiChannel) -> Phases:
     """MPI's `Create_group` blocks and cannot be given up, so the members shake hands first."""
     job, first = channel.job, channel.world_ranks[0]
     if job.rank == first:

@@ -19,15 +19,15 @@ from collectives.mpi.monitor import messages
 from collectives.mpi.monitor.deadlock import counterpart
 
 if TYPE_CHECKING:
-    from collectives.mpi.job import Job
+    from collectives.mpi.job import RankJob
 
 WORLD = b""
 
 
-class Channel:
+class MpiChannel:
     """Its `name` is the same on every member."""
 
-    def __init__(self, job: Job, name: bytes, world_ranks: tuple[int, ...]) -> None:
+    def __init__(self, job: RankJob, name: bytes, world_ranks: tuple[int, ...]) -> None:
         self.job = job
         self.name = name
         self.world_ranks = world_ranks

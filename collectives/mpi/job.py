@@ -16,8 +16,8 @@ from collectives._diagnostics.deadlock import Failed, Returned, error_for, leak_
 from collectives.call import Call
 from collectives.errors import DeadlockError, LeakError, UnsupportedError
 from collectives.mpi.algorithms import COLLECTIVE_TAG
-from collectives.mpi.channel import WORLD, Channel
-from collectives.mpi.lanes import POLLS_BEFORE_YIELDING, QUICK_POLLS, Operation, advance_all, pause
+from collectives.mpi.channel import WORLD, MpiChannel
+from collectives.mpi.lanes import POLLS_BEFORE_YIELDING, QUICK_POLLS, LaneCall, advance_all, pause
 from collectives.mpi.monitor import messages
 from collectives.mpi.monitor.mailbox import Mailbox
 from collectives.mpi.monitor.watchdog import Watchdog
@@ -28,10 +28,10 @@ __tracebackhide__ = True
 _MOST_RETIRED = 128
 _CREATE_GROUP_TAG = 1
 
-live_jobs: list[Job] = []
+live_jobs: list[RankJob] = []
 
 
-class Job:
+class RankJob:
     """Every process of `parent` makes one. `world_ranks` are their names in calls and errors."""
 
     def __init__(
@@ -46,11 +46,11 @@ class Job:
         self.last_call: Call | None = None
         self.polling_since: float | None = None
         """The first poll since the last call. A rank that polls between calls is not waiting."""
-        self.unwaited: dict[Operation, None] = {}
-        self.channels: dict[bytes, Channel] = {}
-        self.released: list[Channel] = []
+        self.unwaited: dict[LaneCall, None] = {}
+        self.channels: dict[bytes, MpiChannel] = {}
+        self.released: list[MpiChannel] = []
         self.watchdog = Watchdog(self)
-        self._retired: deque[Channel] = deque()
+        self._retired: deque[MpiChannel] = deque()
         self._lost: dict[int, messages.Lost] = {}
         self._early: dict[bytes, list[tuple[int, Any]]] = {}
         self._deferred: list[tuple[int, Any]] = []
@@ -76,15 +76,15 @@ class Job:
             )
         return comm
 
-    def open_channel(self, name: bytes, world_ranks: tuple[int, ...]) -> Channel:
-        channel = self.channels[name] = Channel(self, name, world_ranks)
+    def open_channel(self, name: bytes, world_ranks: tuple[int, ...]) -> MpiChannel:
+        channel = self.channels[name] = MpiChannel(self, name, world_ranks)
         for sender, note in self._early.pop(name, ()):
             self._hear_of_channel(sender, note)
         for peer in self._lost.keys() & set(world_ranks):
             channel.lose(peer, self._lost[peer].failure, {})
         return channel
 
-    def wait_for(self, operation: Operation) -> None:
+    def wait_for(self, operation: LaneCall) -> None:
         self.require_own_thread()
         self.unwaited.pop(operation, None)
         for poll in range(QUICK_POLLS):
@@ -99,7 +99,7 @@ class Job:
             operation.channel.leave(operation.reason)
             raise self.error_for(operation.reason, operation.call)
 
-    def _wait_patiently(self, operation: Operation) -> None:
+    def _wait_patiently(self, operation: LaneCall) -> None:
         started = time.monotonic()
         try:
             while not operation.is_done:
@@ -110,7 +110,7 @@ class Job:
         finally:
             self.watchdog.rest()
 
-    def poll(self, operation: Operation) -> bool:
+    def poll(self, operation: LaneCall) -> bool:
         self.require_own_thread()
         if operation.is_done:  # to rest now would put off the timeout of a call polled beside it
             return True
@@ -177,7 +177,7 @@ class Job:
         else:
             self.connect(channel)
 
-    def connect(self, channel: Channel) -> None:
+    def connect(self, channel: MpiChannel) -> None:
         """Have MPI make a group. This blocks, so every member must be known to be coming."""
         everybody = self._mailbox.comm.Get_group()
         members = everybody.Incl([self._mailbox.addresses[rank] for rank in channel.world_ranks])

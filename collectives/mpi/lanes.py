@@ -15,8 +15,8 @@ from collectives.call import Call
 from collectives.errors import MismatchError
 
 if TYPE_CHECKING:
-    from collectives.mpi.backend import Options
-    from collectives.mpi.channel import Channel
+    from collectives.mpi.backend import HandleOptions
+    from collectives.mpi.channel import MpiChannel
 
 __tracebackhide__ = True
 
@@ -31,10 +31,10 @@ COLLECTIVES: LaneKey = ("collective", -1, -1)
 busy_lanes: dict[Lane, None] = {}
 
 # MPI may still use the buffers of a call that has failed, so they can never be freed.
-_abandoned: list[Operation] = []
+_abandoned: list[LaneCall] = []
 
 
-class Operation(Work[Any]):
+class LaneCall(Work[Any]):
     """This rank's side of one call."""
 
     __slots__ = (
@@ -43,7 +43,7 @@ class Operation(Work[Any]):
     )
 
     def __init__(
-        self, channel: Channel, lane: Lane, call: Call, options: Options, phases: Phases
+        self, channel: MpiChannel, lane: Lane, call: Call, options: HandleOptions, phases: Phases
     ) -> None:
         self.channel = channel
         self.lane = lane
@@ -79,7 +79,7 @@ class Lane:
 
     def __init__(self, key: LaneKey) -> None:
         self.key = key
-        self.queue: list[Operation] = []
+        self.queue: list[LaneCall] = []
         self.posted = 0
         self.matched = 0
         """How many calls are known to have been made by every rank that they need."""
@@ -88,7 +88,7 @@ class Lane:
         self.limit: tuple[int, Reason] | None = None
         """The first turn that can never complete, and why."""
 
-    def push(self, operation: Operation) -> None:
+    def push(self, operation: LaneCall) -> None:
         self.posted += 1
         if self.limit is not None and operation.turn >= self.limit[0]:
             operation.is_done, operation.reason = True, self.limit[1]

@@ -15,7 +15,7 @@ from typing import NoReturn
 from mpi4py import MPI
 
 from collectives._diagnostics.deadlock import Failed
-from collectives.mpi.job import Job, live_jobs, serve_all, serve_until
+from collectives.mpi.job import RankJob, live_jobs, serve_all, serve_until
 
 __tracebackhide__ = True
 
@@ -24,10 +24,10 @@ _SECONDS_OF_GRACE = 2.0
 # MPI's abort can kill the launcher's forwarding of output that has only just been written.
 _SECONDS_TO_DRAIN = 0.1
 
-_whole_job: Job | None = None
+_whole_job: RankJob | None = None
 
 
-def whole_job(timeout: float | None) -> Job:
+def whole_job(timeout: float | None) -> RankJob:
     """The job of all processes. The first call waits for them all."""
     global _whole_job
     if MPI.Is_finalized():
@@ -36,11 +36,11 @@ def whole_job(timeout: float | None) -> Job:
         )
     if _whole_job is None:
         _install_hooks()
-        _whole_job = Job(MPI.COMM_WORLD, tuple(range(MPI.COMM_WORLD.size)), timeout)
+        _whole_job = RankJob(MPI.COMM_WORLD, tuple(range(MPI.COMM_WORLD.size)), timeout)
     return _whole_job
 
 
-def adopt(comm: MPI.Intracomm, timeout: float | None) -> Job:
+def adopt(comm: MPI.Intracomm, timeout: float | None) -> RankJob:
     """A job of the processes of `comm`, which ends when its last communicator is closed."""
     _install_hooks()
     for job in tuple(live_jobs):
@@ -50,7 +50,7 @@ def adopt(comm: MPI.Intracomm, timeout: float | None) -> Job:
     world_ranks = tuple(members.Translate_ranks(None, everybody))
     members.Free()
     everybody.Free()
-    return Job(comm, world_ranks, timeout)
+    return RankJob(comm, world_ranks, timeout)
 
 
 def end_job(error: BaseException, status: int = 1) -> NoReturn:

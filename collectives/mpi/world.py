@@ -1,4 +1,7 @@
-"""The ways into the MPI backend, and the way back to mpi4py."""
+"""The ways into the MPI backend, for programs and for runners, and the way back to mpi4py.
+
+The other modules import MPI, which starts it. So they are imported only after `load()`.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
+from collectives._calls import access
 from collectives._calls.hooks import Watcher
 from collectives._trace.trace import Trace
 from collectives.backend import Backend
@@ -24,6 +28,17 @@ from collectives.registry import (
 if TYPE_CHECKING:
     from mpi4py import MPI
 
+__all__ = [
+    "check_jobs",
+    "create_backend",
+    "end_jobs",
+    "from_mpi4py",
+    "load",
+    "serve_jobs",
+    "to_mpi4py",
+    "world_on",
+]
+
 __tracebackhide__ = True
 
 
@@ -34,7 +49,7 @@ def create_backend(
     load()
     from collectives.mpi import backend, process
 
-    options = backend.Options(check, ordered, timeout)
+    options = backend.HandleOptions(check, ordered, timeout)
     return backend.MpiBackend(process.whole_job(timeout).world, options)
 
 
@@ -64,7 +79,7 @@ def from_mpi4py(
         raise ValueError("c is MPI.COMM_NULL; call from_mpi4py only on the ranks that are members")
     from collectives.mpi import backend, process
 
-    options = backend.Options(check, ordered, timeout)
+    options = backend.HandleOptions(check, ordered, timeout)
     if c == mpi.COMM_WORLD:
         handle = backend.MpiBackend(process.whole_job(timeout).world, options)
     else:
@@ -79,7 +94,7 @@ def to_mpi4py(comm: Communicator) -> MPI.Intracomm:
     """
     if not isinstance(comm, Communicator):
         raise TypeError(f"comm={comm!r} is not a Communicator; pass one from collectives.init()")
-    comm._dispatcher.require_open("to_mpi4py")
+    handle = access.open_backend(comm, "to_mpi4py")
     if comm.backend != "mpi":
         raise UnsupportedError(
             f"this communicator runs on {comm.backend!r}, so it has no MPI communicator; "
@@ -87,7 +102,6 @@ def to_mpi4py(comm: Communicator) -> MPI.Intracomm:
         )
     from collectives.mpi.backend import MpiBackend
 
-    handle = comm._dispatcher.backend
     assert isinstance(handle, MpiBackend)
     return handle.channel.lend_twin()
 
@@ -100,13 +114,13 @@ def world_on(mpi_comm: MPI.Intracomm, watchers: Sequence[Watcher] = ()) -> Itera
     leaves has returned or failed, as the others then hear, and it waits until all have left.
     """
     load()
-    from collectives.mpi.backend import MpiBackend, Options
-    from collectives.mpi.job import Job, live_jobs, serve_until
+    from collectives.mpi.backend import HandleOptions, MpiBackend
+    from collectives.mpi.job import RankJob, live_jobs, serve_until
 
-    job = Job(mpi_comm, tuple(range(mpi_comm.size)), DEFAULT_TIMEOUT)
+    job = RankJob(mpi_comm, tuple(range(mpi_comm.size)), DEFAULT_TIMEOUT)
 
     def create_backend(check: bool, ordered: bool, timeout: float | None) -> Backend:
-        return MpiBackend(job.world, Options(check, ordered, timeout))
+        return MpiBackend(job.world, HandleOptions(check, ordered, timeout))
 
     try:
         with set_process_world(AmbientWorld("mpi", create_backend, watchers)):
@@ -119,3 +133,27 @@ def world_on(mpi_comm: MPI.Intracomm, watchers: Sequence[Watcher] = ()) -> Itera
         raise
     finally:
         serve_until(lambda: job not in live_jobs)
+
+
+def check_jobs() -> None:
+    """Raise if this rank, whose program has returned, must fail all the same, as for a leak."""
+    from collectives.mpi.job import live_jobs
+
+    for job in tuple(live_jobs):
+        if leak := job.find_leak():
+            raise leak
+
+
+def end_jobs(error: BaseException | None) -> None:
+    """Tell the other ranks that this one has failed with `error`, or returned. It does not wait."""
+    from collectives.mpi.job import live_jobs
+
+    for job in tuple(live_jobs):
+        job.end(error)
+
+
+def serve_jobs() -> None:
+    """Advance pending calls and answer the other ranks, once."""
+    from collectives.mpi.job import serve_all
+
+    serve_all()

@@ -1,12 +1,11 @@
 """HCCL finds a group's peers by its name, so members that disagree on the name would hang."""
 
 import zlib
-from dataclasses import replace
 
 import numpy as np
 
 from collectives import Communicator, MismatchError
-from collectives._calls.buffers import Transfer
+from collectives._calls import access
 from collectives._diagnostics.callsite import call_site
 from collectives._diagnostics.format import format_table, group_rows
 
@@ -16,13 +15,11 @@ __tracebackhide__ = True
 def check_same_name(comm: Communicator, name: str) -> None:
     """Raise on every member of a new group unless all call it `name`. No watcher sees this."""
     unwatched, site = comm._unwatched(), call_site()
-    dispatcher = unwatched._dispatcher
-    if dispatcher.backend._is_dry or comm.size == 1:
+    if access.is_dry(comm) or comm.size == 1:
         return
     # The highest and lowest checksum: gathering the names would be quadratic in the size.
     own = np.array([1, -1], np.int64) * zlib.crc32(name.encode())
-    step = replace(dispatcher.plan("all_reduce", own, site, ("max",)), _follows=True)
-    if dispatcher.run_step(Transfer(step, comm.rank, own, None), None).sum() == 0:
+    if access.run_unnumbered(unwatched, "all_reduce", own, site, "max").sum() == 0:
         return
     rows = unwatched.all_gather_object((f"create_group({name!r})", site))
     comm.close()

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 import collectives
 from collectives import Communicator, UnsupportedError
+from collectives._calls import access
 from collectives.registry import (
     AmbientWorld,
     ambient_world,
@@ -48,7 +49,7 @@ class RunningRank:
         self._world: Communicator | None = None
 
     def world(self) -> Communicator:
-        if self._world is None or self._world._dispatcher.is_closed:
+        if self._world is None or access.is_closed(self._world):
             self._world = collectives.init()
         return self._world
 
@@ -82,7 +83,7 @@ class LoneRank:
 
     def world(self) -> Communicator:
         known, settings = self._world, (self.rank, self.cluster)
-        if known is None or known[:2] != settings or known[2]._dispatcher.is_closed:
+        if known is None or known[:2] != settings or access.is_closed(known[2]):
             known = self._world = (*settings, collectives.init(NAME))
         return known[2]
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from collectives import Communicator, Trace
+from collectives._calls import access
 from collectives._calls.arguments import as_integer
 from collectives._diagnostics.format import Row, format_table
 from collectives._trace.traffic import received_bytes
@@ -25,11 +26,8 @@ def assert_moves_at_most(comm: Communicator, nbytes: int) -> Iterator[None]:
         raise ValueError(f"nbytes cannot be negative, but it is {most}")
     rank, trace = comm.world_ranks[comm.rank], Trace()
     trace._enroll(rank)
-    comm._dispatcher.watchers.append(trace)
-    try:
+    with access.watching(comm, trace):
         yield
-    finally:
-        comm._dispatcher.watchers.remove(trace)
     costs = _costs(trace, rank)
     if costs.total() > most:
         rows = {(f"{n:,} bytes by {call}", site): [rank] for (call, site), n in costs.most_common()}

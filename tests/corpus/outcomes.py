@@ -1,8 +1,7 @@
 """Runs programs on either backend, and gives what each rank returned or raised."""
 
 import fakehccl
-from collectives.mpi.library import load
-from collectives.mpi.world import world_on
+from collectives.mpi.world import load, world_on
 from tests.support.mpi import on_mpi
 
 

@@ -32,7 +32,7 @@ class Awaited(NamedTuple):
     is_world: bool
 
 
-class Report(NamedTuple):
+class RankStatus(NamedTuple):
     """Where one rank stands."""
 
     state: Awaited | Returned | Failed | Elsewhere
@@ -48,7 +48,7 @@ def counterpart(lane: LaneKey, rank: int) -> LaneKey:
     return "recv" if lane[0] == "send" else "send", rank, lane[2]
 
 
-def find_deadlock(reports: Mapping[int, Report]) -> DeadlockError | None:
+def find_deadlock(reports: Mapping[int, RankStatus]) -> DeadlockError | None:
     """The error, if no awaited call has been made by all that it needs. Every rank has reported.
 
     The reports may be of different ages: whichever rank went on first could do so only on calls
@@ -68,10 +68,12 @@ def find_deadlock(reports: Mapping[int, Report]) -> DeadlockError | None:
 
 
 def timeout_error(
-    rank: int, seconds: float, reports: Mapping[int, Report], world_ranks: tuple[int, ...]
+    rank: int, seconds: float, reports: Mapping[int, RankStatus], world_ranks: tuple[int, ...]
 ) -> DeadlockError:
     """The error for a call that `rank` gives up on. Ranks that are busy have not reported."""
-    silent = Report(Elsewhere("outside any call: busy, or stuck in other code"), {}, frozenset())
+    silent = RankStatus(
+        Elsewhere("outside any call: busy, or stuck in other code"), {}, frozenset()
+    )
     standings = _standings({peer: reports.get(peer, silent) for peer in world_ranks})
     own = standings[rank]
     whom = f" for {format_ranks(own.needs)}" if isinstance(own, Blocked) and own.needs else ""
@@ -82,7 +84,7 @@ def timeout_error(
     )
 
 
-def _standings(reports: Mapping[int, Report]) -> dict[int, Standing]:
+def _standings(reports: Mapping[int, RankStatus]) -> dict[int, Standing]:
     standings: dict[int, Standing] = {}
     absent: dict[object, tuple[int, ...]] = {}
     for rank, (state, _, _) in reports.items():

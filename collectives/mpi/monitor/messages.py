@@ -6,7 +6,7 @@ from collectives._diagnostics.deadlock import Failed, Reason
 from collectives.call import Call
 from collectives.errors import DeadlockError
 from collectives.mpi.lanes import LaneKey
-from collectives.mpi.monitor.deadlock import Counts, Report
+from collectives.mpi.monitor.deadlock import Counts, RankStatus
 
 
 class Left(NamedTuple):
@@ -47,7 +47,7 @@ class AllArrived(NamedTuple):
 class Status(NamedTuple):
     """To the job's first rank, which looks for deadlocks. None: I am running again."""
 
-    report: Report | None
+    report: RankStatus | None
 
 
 class Verdict(NamedTuple):
@@ -63,4 +63,4 @@ class RollCall(NamedTuple):
 class Present(NamedTuple):
     """The answer to a roll call."""
 
-    report: Report
+    report: RankStatus

@@ -6,12 +6,12 @@ import time
 from typing import TYPE_CHECKING
 
 from collectives._diagnostics.deadlock import Elsewhere, Failed, Returned
-from collectives.mpi.lanes import Operation
+from collectives.mpi.lanes import LaneCall
 from collectives.mpi.monitor import messages
-from collectives.mpi.monitor.deadlock import Awaited, Report, find_deadlock, timeout_error
+from collectives.mpi.monitor.deadlock import Awaited, RankStatus, find_deadlock, timeout_error
 
 if TYPE_CHECKING:
-    from collectives.mpi.job import Job
+    from collectives.mpi.job import RankJob
 
 _SECONDS_BEFORE_REPORTING = 0.2
 _SECONDS_FOR_ROLL_CALL = 1.0
@@ -20,17 +20,17 @@ _SECONDS_FOR_ROLL_CALL = 1.0
 class Watchdog:
     """Reports where this rank waits to the job's first rank, which gives the verdict."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: RankJob) -> None:
         self._job = job
         self._judge = job.world_ranks[0]
         self.ending: Returned | Failed | None = None
-        self._awaited: Operation | None = None
-        self._reported: Operation | None = None
+        self._awaited: LaneCall | None = None
+        self._reported: LaneCall | None = None
         self._roll_call_ends: float | None = None
-        self._present: dict[int, Report] = {}
-        self._reports: dict[int, Report] = {}
+        self._present: dict[int, RankStatus] = {}
+        self._reports: dict[int, RankStatus] = {}
 
-    def watch(self, operation: Operation, waited: float, *, is_blocked: bool) -> None:
+    def watch(self, operation: LaneCall, waited: float, *, is_blocked: bool) -> None:
         """Called again and again while `operation` is incomplete."""
         self._awaited = first = operation.lane.queue[0]
         is_due = is_blocked and waited > _SECONDS_BEFORE_REPORTING and not first.is_matched
@@ -58,7 +58,7 @@ class Watchdog:
         match note:
             case messages.Status(None):
                 self._reports.pop(sender, None)
-            case messages.Status(Report() as report):
+            case messages.Status(RankStatus() as report):
                 if deadlocks == job.deadlocks or not isinstance(report.state, Awaited):
                     self._reports[sender] = report
                     self._look_for_deadlock()
@@ -78,7 +78,7 @@ class Watchdog:
             job.tell(messages.Verdict(error), *job.world_ranks[1:])
             self.hear(job.rank, job.deadlocks, messages.Verdict(error))
 
-    def _time_out(self, operation: Operation, timeout: float) -> None:
+    def _time_out(self, operation: LaneCall, timeout: float) -> None:
         job, now = self._job, time.monotonic()
         if self._roll_call_ends is None:
             self._roll_call_ends = now + min(timeout, _SECONDS_FOR_ROLL_CALL)
@@ -89,11 +89,11 @@ class Watchdog:
             operation.channel.leave(error)
             operation.lane.fail_from(0, error)
 
-    def _report(self) -> Report:
+    def _report(self) -> RankStatus:
         channels = self._job.channels.values()
         posted = {channel.name: channel.count_calls() for channel in channels}
         left = frozenset(channel.name for channel in channels if channel.reason is not None)
-        return Report(self.ending or self._describe_wait(), posted, left)
+        return RankStatus(self.ending or self._describe_wait(), posted, left)
 
     def _describe_wait(self) -> Awaited | Elsewhere:
         if self._awaited is None:

@@ -15,7 +15,7 @@ from fakehccl._run import as_size, run
 from fakehccl.cli.bench.kinds import KINDS
 from fakehccl.cli.bench.measure import Settings, measure_all
 from fakehccl.cli.bench.mpi import measure_on_mpi
-from fakehccl.cli.bench.report import Report
+from fakehccl.cli.bench.report import BenchReport
 from fakehccl.cli.bench.sizes import cases_of, check_memory, sizes_between
 from fakehccl.cli.output import check_output
 from fakehccl.cli.plot import check_plot
@@ -86,7 +86,7 @@ def main(args: argparse.Namespace) -> int:
     size, backend = as_size(args.npus or _DEFAULT_RANKS), args.backend or NAME
     settings = _settings(args, size)
     check_memory(max(nbytes for _, nbytes in settings.cases), size)
-    report = Report(settings, backend, size)
+    report = BenchReport(settings, backend, size)
 
     def measure() -> int:
         if backend == "mpi":
@@ -113,7 +113,7 @@ def _run_as_rank(args: argparse.Namespace) -> int:
         settings = comm.broadcast_object(settings)
     if settings is None:
         return 0
-    report = Report(settings, "mpi", comm.size)
+    report = BenchReport(settings, "mpi", comm.size)
 
     def measure() -> int:
         measure_all(comm, settings, report.add)
@@ -122,7 +122,9 @@ def _run_as_rank(args: argparse.Namespace) -> int:
     return _run_and_write(args, report, measure) if comm.rank == 0 else measure()
 
 
-def _run_and_write(args: argparse.Namespace, report: Report, measure: Callable[[], int]) -> int:
+def _run_and_write(
+    args: argparse.Namespace, report: BenchReport, measure: Callable[[], int]
+) -> int:
     try:
         with report.showing_progress():
             status = measure()

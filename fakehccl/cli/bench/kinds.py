@@ -7,7 +7,7 @@ from collectives import Communicator
 from collectives._calls.arrays import Array
 
 
-class Result(NamedTuple):
+class Expected(NamedTuple):
     """What a rank should get: one block of each of some ranks' inputs, or of their reduction."""
 
     sources: range | None
@@ -20,7 +20,7 @@ class Kind(NamedTuple):
 
     run: Callable[[Communicator, Array, Array | None, str, int], object]
     """Takes the input, `out`, the op and the root."""
-    result: Callable[[int, int, int], Result | None]
+    result: Callable[[int, int, int], Expected | None]
     """For a rank, the number of ranks and the root. None where the rank gets nothing."""
     bus_factor: Callable[[int], float]
     """From algorithm bandwidth to bus bandwidth, for a number of ranks."""
@@ -45,59 +45,59 @@ def _shift(comm: Communicator, x: Array, out: Array | None, op: str, root: int) 
 KINDS = {
     "all_reduce": Kind(
         lambda comm, x, out, op, root: comm.all_reduce(x, op, out=out),
-        lambda rank, size, root: Result(None),
+        lambda rank, size, root: Expected(None),
         lambda size: 2 * _others_share(size),
         has_op=True,
     ),
     "all_gather": Kind(
         lambda comm, x, out, op, root: comm.all_gather(x, out=out),
-        lambda rank, size, root: Result(range(size)),
+        lambda rank, size, root: Expected(range(size)),
         _others_share,
         has_blocks=True,
         gives_one_block=True,
     ),
     "reduce_scatter": Kind(
         lambda comm, x, out, op, root: comm.reduce_scatter(x, op, out=out),
-        lambda rank, size, root: Result(None, rank),
+        lambda rank, size, root: Expected(None, rank),
         _others_share,
         has_blocks=True,
         has_op=True,
     ),
     "all_to_all": Kind(
         lambda comm, x, out, op, root: comm.all_to_all(x, out=out),
-        lambda rank, size, root: Result(range(size), rank),
+        lambda rank, size, root: Expected(range(size), rank),
         _others_share,
         has_blocks=True,
     ),
     "broadcast": Kind(
         lambda comm, x, out, op, root: comm.broadcast(x, root, out=out),
-        lambda rank, size, root: Result(_only(root)),
+        lambda rank, size, root: Expected(_only(root)),
         lambda size: 1,
         has_root=True,
     ),
     "reduce": Kind(
         lambda comm, x, out, op, root: comm.reduce(x, op, root, out=out),
-        lambda rank, size, root: Result(None) if rank == root else None,
+        lambda rank, size, root: Expected(None) if rank == root else None,
         lambda size: 1,
         has_op=True,
         has_root=True,
     ),
     "scatter": Kind(
         lambda comm, x, out, op, root: comm.scatter(x, root, out=out),
-        lambda rank, size, root: Result(_only(root), rank),
+        lambda rank, size, root: Expected(_only(root), rank),
         _others_share,
         has_blocks=True,
         has_root=True,
     ),
     "gather": Kind(
         lambda comm, x, out, op, root: comm.gather(x, root, out=out),
-        lambda rank, size, root: Result(range(size)) if rank == root else None,
+        lambda rank, size, root: Expected(range(size)) if rank == root else None,
         _others_share,
         has_blocks=True,
         gives_one_block=True,
         has_root=True,
     ),
     "sendrecv": Kind(
-        _shift, lambda rank, size, root: Result(_only((rank - 1) % size)), lambda size: 1
+        _shift, lambda rank, size, root: Expected(_only((rank - 1) % size)), lambda size: 1
     ),
 }

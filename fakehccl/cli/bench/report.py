@@ -41,7 +41,7 @@ class Row(NamedTuple):
     check: str
 
 
-class Report:
+class BenchReport:
     def __init__(self, settings: Settings, backend: str, size: int) -> None:
         self._settings, self._backend, self._size = settings, backend, size
         self.rows: list[Row] = []

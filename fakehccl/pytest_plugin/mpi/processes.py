@@ -13,8 +13,7 @@ import pytest
 
 from collectives import Communicator
 from collectives._calls.hooks import Watcher
-from collectives.mpi.library import load
-from collectives.mpi.world import world_on
+from collectives.mpi.world import load, serve_jobs, world_on
 from fakehccl.pytest_plugin.blame import Blame, blame_for
 from fakehccl.pytest_plugin.mpi.alarm import Alarm
 
@@ -87,13 +86,11 @@ class Processes:
 
     def _wait(self, request: Any) -> None:
         """MPI's own wait spins, and would take a core from the processes that are working."""
-        from collectives.mpi.job import serve_all  # it imports MPI, so not before load()
-
         start = time.monotonic()
         while True:
             try:
                 while not request.Test():
-                    serve_all()  # a communicator that outlives its test may still owe a peer
+                    serve_jobs()  # a communicator that outlives its test may still owe a peer
                     waited = time.monotonic() - start
                     time.sleep(min(max(waited / 8, _SHORTEST_NAP), _LONGEST_NAP))
                 return
