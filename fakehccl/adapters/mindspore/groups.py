@@ -16,8 +16,13 @@ from fakehccl.adapters.mindspore.refusals import Patch, refuse_while_compiling
 from fakehccl.hccl import manage, state
 
 
+def check_engine() -> None:
+    """Replaced by a refusal while ranks share this process."""
+
+
 def hccl_name(group: str) -> str:
     """The world's name follows the backend that `init` was given."""
+    check_engine()
     return manage.WORLD if group == _comm_helper.GlobalComm.WORLD_COMM_GROUP else group
 
 
@@ -69,6 +74,7 @@ class _Manager:
         return group
 
     def create_group(self, group: str, ranks: list[int], options: object) -> bool:
+        check_engine()
         manage.create_group(group, len(ranks), ranks)
         return True
 

@@ -1,0 +1,49 @@
+"""What the MindSpore adapter does at each point in a rank's life."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import NoReturn
+from unittest import mock
+
+from mindspore.communication import _comm_helper, management
+
+from collectives.errors import UnsupportedError
+from fakehccl.adapters.mindspore import groups, swap_in
+from fakehccl.adapters.mindspore.settings import current_settings
+from fakehccl.adapters.registry import Hooks, Host
+
+__tracebackhide__ = True
+
+
+def _refuse(*args: object, **kwargs: object) -> NoReturn:
+    raise UnsupportedError(
+        "MindSpore's comm layer cannot run on ranks that share a process, as it has one context "
+        'and one gradient recorder for all of them; pass engine="process"'
+    )
+
+
+class _MindSporeHooks(Hooks):
+    def serve(self, host: Host) -> AbstractContextManager[object]:
+        return swap_in()
+
+    @contextmanager
+    def refuse_threads(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            # `init` starts with the first. Every question and collective looks its group up.
+            for owner, name in (
+                (management, "_host_distribute"),
+                (_comm_helper, "_check_bypass_rank_id_and_size"),
+                (groups, "check_engine"),
+            ):
+                stack.enter_context(mock.patch.object(owner, name, _refuse))
+            yield
+
+    def survives_fork(self) -> bool:
+        # An operator, a compile and a dataset each start threads that a fork would wait for.
+        return False
+
+    def carry_settings(self) -> Callable[[], object]:
+        return current_settings().apply
+
+
+HOOKS = _MindSporeHooks()
