@@ -13,7 +13,7 @@ from typing import Any
 import pytest
 
 from collectives._diagnostics.format import format_error
-from fakehccl.pytest_plugin import running
+from fakehccl.pytest_plugin import hooks
 from fakehccl.pytest_plugin.marker import job_of
 from fakehccl.pytest_plugin.mpi.processes import Leaving, Processes
 from fakehccl.pytest_plugin.mpi.reports import Outcome, merge
@@ -34,8 +34,8 @@ class Lockstep:
         self._failed_subtest: Outcome | None = None
         self._reason_to_leave = "its session ended"
         self._warnings: list[tuple[str, str, str, int, str]] = []
-        make_runner: running.MakeRunner = partial(MpiRunner, processes)
-        config.stash[running.RUNNER] = make_runner
+        make_runner: hooks.MakeRunner = partial(MpiRunner, processes)
+        config.stash[hooks.RUNNER] = make_runner
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Hook:
