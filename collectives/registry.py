@@ -19,9 +19,19 @@ __tracebackhide__ = True
 ENTRY_POINTS = "collectives.backends"
 DEFAULT_TIMEOUT = 600
 
-# Open MPI; MPICH, Intel MPI and Slurm's pmi2; any PMIx launcher; MVAPICH.
-_SET_BY_MPI_LAUNCHERS = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "PMIX_RANK", "MV2_COMM_WORLD_SIZE")
-_COUNTS_OF_PEERS = ("WORLD_SIZE", "RANK_SIZE", "SLURM_NTASKS")
+# For each launcher, the variables that count its processes, and those that number them from 0.
+# A launcher may run inside another, so only the first one found is believed.
+_MPI_LAUNCHERS = {
+    "Open MPI": (["OMPI_COMM_WORLD_SIZE"], []),
+    "Hydra, Intel MPI or Slurm's pmi2": (["PMI_SIZE"], ["PMI_RANK"]),
+    "Hydra with -pmi-port": (["MPI_LOCALNRANKS"], ["PMI_ID"]),
+    "MVAPICH": (["MV2_COMM_WORLD_SIZE"], []),
+    "Cray PALS": (["PALS_LOCAL_SIZE"], ["PALS_RANKID"]),
+    "PMIx": ([], ["PMIX_RANK"]),
+}
+_OTHER_SIGNS_OF_MPI = ("PMI_PORT", "HYDI_CONTROL_FD")
+# A batch script has SLURM_NTASKS but no peers. Only srun sets the step's count.
+_COUNTS_OF_PEERS = ("WORLD_SIZE", "RANK_SIZE", "SLURM_STEP_NUM_TASKS")
 
 
 class AmbientWorld(NamedTuple):
@@ -92,7 +102,25 @@ def init(
 
 
 def started_by_mpi_launcher() -> bool:
-    return any(name in os.environ for name in _SET_BY_MPI_LAUNCHERS)
+    names = [name for counts, ranks in _MPI_LAUNCHERS.values() for name in counts + ranks]
+    return any(name in os.environ for name in (*names, *_OTHER_SIGNS_OF_MPI))
+
+
+def peers_started_by_mpi_launcher() -> str | None:
+    """A variable, with its value, by which a launcher says that this process is not alone."""
+    for counts, ranks in _MPI_LAUNCHERS.values():
+        if any(name in os.environ for name in counts + ranks):
+            # Under PMIx alone, nothing of the launcher's tells the first rank the size.
+            return _first_above(counts or ["SLURM_STEP_NUM_TASKS"], 1) or _first_above(ranks, 0)
+    return _first_above(["SLURM_STEP_NUM_TASKS"], 1)
+
+
+def _first_above(names: Sequence[str], limit: int) -> str | None:
+    for name in names:
+        value = os.environ.get(name, "").strip()
+        if value.isdecimal() and int(value) > limit:
+            return f"{name}={value}"
+    return None
 
 
 def check_options(backend: object, *, timeout: object, **switches: object) -> None:
@@ -112,14 +140,12 @@ def check_options(backend: object, *, timeout: object, **switches: object) -> No
 def _default_backend() -> str:
     if started_by_mpi_launcher():
         return "mpi"
-    for name in _COUNTS_OF_PEERS:
-        value = os.environ.get(name, "").strip()
-        if value.isdecimal() and int(value) > 1:
-            raise RuntimeError(
-                f"{name}={value} says that this process has peers, but no MPI launcher started it "
-                "and nothing chose a backend. Start it with mpiexec or `fakehccl run`, or set "
-                "COLLECTIVES_BACKEND (to fakehccl, to be one rank alone)."
-            )
+    if sign := _first_above(_COUNTS_OF_PEERS, 1):
+        raise RuntimeError(
+            f"{sign} says that this process has peers, but no MPI launcher started it "
+            "and nothing chose a backend. Start it with mpiexec or `fakehccl run`, or set "
+            "COLLECTIVES_BACKEND (to fakehccl, to be one rank alone)."
+        )
     return "fakehccl"
 
 

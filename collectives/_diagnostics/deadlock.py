@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+import string
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from collectives._diagnostics.callsite import NOWHERE, Site, site_of_raise
+from collectives._diagnostics.callsite import NOWHERE, Site, format_site, site_of_raise
 from collectives._diagnostics.format import (
     MOST_ROWS,
     Row,
@@ -27,6 +28,10 @@ class Blocked(NamedTuple):
     needs: tuple[int, ...]
     """The world ranks that have not made the matching call."""
     is_world: bool
+    group: Hashable = None
+    """The same on all members of one communicator, and on no other's."""
+    made_at: Site = NOWHERE
+    """Where this rank made the group."""
 
 
 class Returned(NamedTuple):
@@ -67,16 +72,18 @@ def error_for(
     """
     if not isinstance(reason, Failed):
         return type(reason)(*reason.args)
-    rows = {
-        (str(call), call.site): [rank],
-        (f"raised {reason.summary}", reason.site): [reason.rank],
-    }
     named = dead if call.kind == "group" else lost  # survivors must learn whom to leave out
+    return peer_lost_error(reason, rank, (str(call), call.site), named)
+
+
+def peer_lost_error(failure: Failed, rank: int, doing: Row, lost: Collection[int]) -> PeerLostError:
+    """The error for what world rank `rank` is `doing`, which `failure` has made impossible."""
+    rows = {doing: [rank], (f"raised {failure.summary}", failure.site): [failure.rank]}
     error = PeerLostError(
-        f"rank {reason.rank} has failed, so this call cannot complete\n{format_table(rows)}",
-        named if reason.rank in named else (*named, reason.rank),
+        f"rank {failure.rank} has failed, so this call cannot complete\n{format_table(rows)}",
+        lost if failure.rank in lost else (*lost, failure.rank),
     )
-    error._failure = reason  # type: ignore[attr-defined]
+    error._failure = failure  # type: ignore[attr-defined]
     return error
 
 
@@ -89,8 +96,10 @@ def leak_error(rank: int, calls: Sequence[Call]) -> LeakError:
     )
 
 
-def deadlock_error(standings: Mapping[int, Standing]) -> DeadlockError:
-    """The error for world ranks of which none can go on."""
+def deadlock_error(
+    standings: Mapping[int, Standing], other_threads: Sequence[tuple[int, Standing]] = ()
+) -> DeadlockError:
+    """The error for world ranks of which none can go on. `other_threads` has further waits."""
     blocked = {rank: s for rank, s in sorted(standings.items()) if isinstance(s, Blocked)}
     returned = {rank for rank, s in standings.items() if isinstance(s, Returned)}
     # Ranks in one collective share a tuple of needs, so look at each tuple once.
@@ -106,22 +115,49 @@ def deadlock_error(standings: Mapping[int, Standing]) -> DeadlockError:
         remedy = _remedy([blocked[rank] for rank in cycle])
     else:
         headline, remedy = "no rank can go on", ""
-    return DeadlockError(f"{headline}\n{format_standings(standings)}\n{remedy}".rstrip())
+    table = format_standings(standings, other_threads)
+    return DeadlockError(f"{headline}\n{table}\n{remedy}".rstrip())
 
 
-def format_standings(standings: Mapping[int, Standing]) -> str:
+def format_standings(
+    standings: Mapping[int, Standing], other_threads: Sequence[tuple[int, Standing]] = ()
+) -> str:
     """A table of where the ranks are. Peers are left out if they would make it too long."""
     needs_texts: dict[int, str] = {}
     groups: dict[Row, list[int]] = {}
+    names = _name_lookalikes([*standings.items(), *other_threads])
     for is_brief in (False, True):
-        rows = ((rank, _row(s, is_brief, needs_texts)) for rank, s in standings.items())
+        rows = [(rank, _row(s, is_brief, needs_texts, names)) for rank, s in standings.items()]
+        for rank, standing in other_threads:
+            text, site = _row(standing, is_brief, needs_texts, names)
+            rows.append((rank, (f"in another thread: {text}", site)))
         groups = group_rows(rows)
         if len(groups) <= MOST_ROWS:
             break
     return format_table(groups)
 
 
-def _row(standing: Standing, is_brief: bool, texts: dict[int, str]) -> Row:
+def _name_lookalikes(standings: Iterable[tuple[int, Standing]]) -> dict[Hashable, str]:
+    """Names for the groups that have the same members as another one in the report."""
+    first: dict[Hashable, Blocked] = {}
+    for _, standing in sorted(standings, key=lambda pair: pair[0]):
+        if isinstance(standing, Blocked) and not standing.is_world:
+            first.setdefault(standing.group, standing)
+    by_members: dict[frozenset[int], list[Blocked]] = {}
+    for blocked in first.values():
+        by_members.setdefault(frozenset(blocked.call.world_ranks), []).append(blocked)
+    names = {}
+    for members, alike in by_members.items():
+        for index, blocked in enumerate(alike if len(alike) > 1 else ()):
+            label = string.ascii_uppercase[index] if index < 26 else index + 1
+            made = f" (made at {format_site(blocked.made_at)})" * (blocked.made_at != NOWHERE)
+            names[blocked.group] = f"group {label} of {format_ranks(members)}{made}"
+    return names
+
+
+def _row(
+    standing: Standing, is_brief: bool, texts: dict[int, str], names: Mapping[Hashable, str]
+) -> Row:
     if isinstance(standing, Elsewhere):
         return standing
     if isinstance(standing, Returned):
@@ -139,7 +175,9 @@ def _row(standing: Standing, is_brief: bool, texts: dict[int, str]) -> Row:
         return texts[id(ranks)]
 
     text = str(call)
-    if not standing.is_world:
+    if not standing.is_world and standing.group in names:
+        text += f" in {names[standing.group]}"
+    elif not standing.is_world:
         text += f" in the group of {listed(call.world_ranks)}"
     if call.dst is None and call.src is None and standing.needs:
         text += f", waiting for {listed(standing.needs)}"

@@ -4,22 +4,20 @@ from __future__ import annotations
 
 import hashlib
 from collections import Counter
-from typing import TYPE_CHECKING
 
 from mpi4py import MPI
 
-from collectives._diagnostics.deadlock import Reason
+from collectives._calls.threads import OpenCollectives
+from collectives._diagnostics.callsite import Site
+from collectives._diagnostics.deadlock import Failed, Reason
 from collectives._diagnostics.format import format_ranks, format_table, group_rows
 from collectives._diagnostics.mismatch import name_group
 from collectives.call import Call
 from collectives.errors import MismatchError
 from collectives.mpi.headers import Headers
-from collectives.mpi.lanes import COLLECTIVES, Lane, LaneKey
+from collectives.mpi.lanes import COLLECTIVES, Lane, LaneCall, LaneKey, counterpart
 from collectives.mpi.monitor import messages
-from collectives.mpi.monitor.deadlock import counterpart
-
-if TYPE_CHECKING:
-    from collectives.mpi.job import RankJob
+from collectives.mpi.monitor.mailbox import Mailbox
 
 WORLD = b""
 
@@ -27,17 +25,21 @@ WORLD = b""
 class MpiChannel:
     """Its `name` is the same on every member."""
 
-    def __init__(self, job: RankJob, name: bytes, world_ranks: tuple[int, ...]) -> None:
-        self.job = job
+    def __init__(
+        self, mailbox: Mailbox, name: bytes, world_ranks: tuple[int, ...], made_at: Site
+    ) -> None:
+        self.mailbox = mailbox
+        self.made_at = made_at
         self.name = name
         self.world_ranks = world_ranks
-        self.rank = world_ranks.index(job.rank)
+        self.rank = world_ranks.index(mailbox.rank)
         self.comm = MPI.Intracomm(MPI.COMM_NULL)
         self.twin = self.comm
         """The same ranks in another context, for the user's own MPI calls."""
         self.owns_twin = name != WORLD
         self.headers = Headers(self.rank, len(world_ranks))
-        self.collectives = Lane(COLLECTIVES)
+        self.collectives = Lane(COLLECTIVES, self.leave_on_error)
+        self.open_collectives = OpenCollectives(mailbox.rank)
         self.lanes = {COLLECTIVES: self.collectives}
         self.numbered = 0
         """How many collectives the user has made, as errors count them."""
@@ -47,14 +49,18 @@ class MpiChannel:
         """The other members that have left, why, and how many calls they had settled."""
         self.refusals: dict[int, dict[int, Call]] = {}
         """By turn and world rank, the unchecked calls that are known to have been refused."""
-        self.arrivals: set[int] = set()
+        self.arrivals: dict[int, bool] = {}
+        """The members that have asked for this group, and whether each has room for a twin."""
+        self.is_connecting = False
+        self.mpi_error: MPI.Exception | None = None
+        """Why MPI could not make the group."""
         self.is_released = False
         self._children: Counter[tuple[int, tuple[int, ...]]] = Counter()
 
     def lane(self, key: LaneKey) -> Lane:
         lane = self.lanes.get(key)
         if lane is None:
-            lane = self.lanes[key] = Lane(key)
+            lane = self.lanes[key] = Lane(key, self.leave_on_error)
             if key[1] in self.gone:
                 self._stop(lane, *self.gone[key[1]])
         return lane
@@ -64,7 +70,7 @@ class MpiChannel:
 
         After a deadlock some members may have tried and others not, so the count starts again.
         """
-        key = self.job.deadlocks, members
+        key = self.mailbox.deadlocks, members
         self._children[key] += 1
         text = repr((self.name, key, self._children[key]))
         return hashlib.blake2b(text.encode(), digest_size=16).digest()
@@ -73,7 +79,10 @@ class MpiChannel:
         """Take no further part, and tell the other members."""
         if self.reason is None:
             settled = self.abandon(reason)
-            self.job.tell(messages.Left(self.name, reason, settled), *self.others)
+            self.mailbox.send(messages.Left(self.name, reason, settled), *self.others)
+
+    def leave_on_error(self, error: BaseException) -> None:
+        self.leave(Failed.of(self.mailbox.rank, error))
 
     def abandon(self, reason: Reason) -> dict[LaneKey, int]:
         """Fail this rank's unfinished calls. Gives how many in each lane the others can finish."""
@@ -103,7 +112,7 @@ class MpiChannel:
                 self._stop(lane, reason, settled)
 
     def _stop(self, lane: Lane, reason: Reason, settled: dict[LaneKey, int]) -> None:
-        lane.fail_from(settled.get(counterpart(lane.key, self.job.rank), 0), reason)
+        lane.fail_from(settled.get(counterpart(lane.key, self.mailbox.rank), 0), reason)
 
     def hear_refusal(self, peer: int, turn: int, call: Call) -> None:
         self.refusals.setdefault(turn, {})[peer] = call
@@ -118,7 +127,7 @@ class MpiChannel:
             if turn < lane.posted and (call is None or call._refusal is None):
                 rows = group_rows((rank, (str(c), c.site)) for rank, c in refused.items())
                 if call is not None:
-                    rows[str(call), call.site] = [self.job.rank]
+                    rows[str(call), call.site] = [self.mailbox.rank]
                 where = name_group(self.world_ranks, self.name == WORLD)
                 self.leave(
                     MismatchError(
@@ -130,15 +139,11 @@ class MpiChannel:
 
     @property
     def others(self) -> list[int]:
-        return [rank for rank in self.world_ranks if rank != self.job.rank]
+        return [rank for rank in self.world_ranks if rank != self.mailbox.rank]
 
     @property
     def is_idle(self) -> bool:
         return not any(lane.queue for lane in self.lanes.values())
-
-    def lend_twin(self) -> MPI.Intracomm:
-        self.owns_twin = False
-        return self.twin
 
     def free(self) -> None:
         if self.owns_twin and self.twin:
@@ -147,3 +152,45 @@ class MpiChannel:
         # communicator that reuses this context, so it is never given back.
         if self.comm and self.reason is None and not self.gone and self.is_idle:
             self.comm.Free()
+
+
+class CallWait:
+    """A call on a channel, as the watchdog sees it."""
+
+    __slots__ = ("channel", "operation")
+
+    def __init__(self, channel: MpiChannel, operation: LaneCall) -> None:
+        self.channel, self.operation = channel, operation
+
+    @property
+    def is_done(self) -> bool:
+        return self.operation.is_done
+
+    @property
+    def is_moving_data(self) -> bool:
+        return self.operation.is_matched
+
+    @property
+    def timeout(self) -> float | None:
+        return self.operation.options.timeout
+
+    @property
+    def obstacle(self) -> LaneCall | None:
+        first = self.operation.lane.queue[0]
+        return None if first.is_matched else first
+
+    def describe(self) -> messages.AwaitedCall:
+        channel, first = self.channel, self.operation.lane.queue[0]
+        return messages.AwaitedCall(
+            channel.name,
+            first.lane.key,
+            first.turn,
+            first.call,
+            channel.world_ranks,
+            channel.name == WORLD or first.call.members is not None,
+            channel.made_at,
+        )
+
+    def fail(self, reason: Reason) -> None:
+        self.channel.leave(reason)
+        self.operation.lane.fail_from(0, reason)  # leaving alone would see a refusal through

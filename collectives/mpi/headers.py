@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 import hashlib
-import pickle
 from collections.abc import Generator
 from typing import Any, NamedTuple
 
@@ -28,6 +27,7 @@ from collectives._diagnostics.mismatch import (
 )
 from collectives.call import Call
 from collectives.errors import MismatchError
+from collectives.mpi import codec
 from collectives.mpi.algorithms import REPLY_TAGS, move_message
 from collectives.mpi.lanes import Lane, Phases
 
@@ -114,12 +114,12 @@ def explain_collective(
     comm: MPI.Intracomm, call: Call, is_ordered: bool, number: int, is_world: bool
 ) -> Phases:
     """The digests differ: gather the calls themselves, and raise the error."""
-    own = pickle.dumps((call, is_ordered))
+    own = codec.encode((call, is_ordered))
     lengths = np.empty(len(call.world_ranks), np.int64)
     yield [comm.Iallgather(np.array([len(own)], np.int64), lengths)]
     table = np.empty((len(lengths), lengths.max()), np.uint8)
     yield [comm.Iallgather(own.ljust(table.shape[1]), table)]
-    calls, orders = zip(*(pickle.loads(row) for row in table), strict=True)
+    calls, orders = zip(*(codec.decode(row.tobytes()) for row in table), strict=True)
     if error := compare_collectives(calls, number, is_world):
         raise error
     rows = [(f"{c} with ordered={order}", c.site) for c, order in zip(calls, orders, strict=True)]
@@ -159,11 +159,11 @@ def _swap(comm: MPI.Intracomm, call: Call, own: bytes, theirs: bytearray) -> lis
 
 
 def _swap_calls(comm: MPI.Intracomm, call: Call) -> Generator[list[MPI.Request], None, Call]:
-    own, length = pickle.dumps(call), bytearray(8)
+    own, length = codec.encode(call), bytearray(8)
     yield _swap(comm, call, len(own).to_bytes(8), length)
     theirs = bytearray(int.from_bytes(length))
     yield _swap(comm, call, own, theirs)
-    other: Call = pickle.loads(theirs)
+    other: Call = codec.decode(theirs)
     return other
 
 

@@ -11,28 +11,42 @@ from typing import Any
 
 from mpi4py import MPI
 
-from collectives._diagnostics.callsite import call_site, format_site
-from collectives._diagnostics.deadlock import Failed, Returned, error_for, leak_error
+from collectives._diagnostics.callsite import NOWHERE, Site, call_site, format_site
+from collectives._diagnostics.deadlock import Failed, Reason, Returned, error_for, leak_error
+from collectives._diagnostics.format import format_error
 from collectives.call import Call
-from collectives.errors import DeadlockError, LeakError, UnsupportedError
+from collectives.errors import CollectiveError, DeadlockError, MismatchError, UnsupportedError
 from collectives.mpi.algorithms import COLLECTIVE_TAG
-from collectives.mpi.channel import WORLD, MpiChannel
-from collectives.mpi.lanes import POLLS_BEFORE_YIELDING, QUICK_POLLS, LaneCall, advance_all, pause
+from collectives.mpi.channel import WORLD, CallWait, MpiChannel
+from collectives.mpi.groups import connect
+from collectives.mpi.lanes import LaneCall, advance_all
 from collectives.mpi.monitor import messages
 from collectives.mpi.monitor.mailbox import Mailbox
-from collectives.mpi.monitor.watchdog import Watchdog
+from collectives.mpi.monitor.store import StoreClient, StoreServer
+from collectives.mpi.monitor.watchdog import Wait, Watchdog
+from collectives.mpi.progress import (
+    POLLS_BEFORE_YIELDING,
+    QUICK_POLLS,
+    BackgroundPoller,
+    lock,
+    mpi_allows_threads,
+    pause,
+)
 
 __tracebackhide__ = True
 
 # Released groups are remembered for a while: their counts show that a late report is no deadlock.
 _MOST_RETIRED = 128
-_CREATE_GROUP_TAG = 1
 
 live_jobs: list[RankJob] = []
+os.register_at_fork(after_in_child=live_jobs.clear)  # a child is no rank
 
 
 class RankJob:
-    """Every process of `parent` makes one. `world_ranks` are their names in calls and errors."""
+    """Every process of `parent` makes one. `world_ranks` are their names in calls and errors.
+
+    The methods that wait or poll take the lock themselves. The caller holds it for the rest.
+    """
 
     def __init__(
         self, parent: MPI.Intracomm, world_ranks: tuple[int, ...], timeout: float | None
@@ -41,30 +55,31 @@ class RankJob:
             raise UnsupportedError(f"this MPI has no tags up to {COLLECTIVE_TAG}; use another")
         self.world_ranks = world_ranks
         self.rank = world_ranks[parent.Get_rank()]
-        self.thread = threading.get_ident()
-        self.deadlocks = 0
         self.last_call: Call | None = None
-        self.polling_since: float | None = None
-        """The first poll since the last call. A rank that polls between calls is not waiting."""
-        self.unwaited: dict[LaneCall, None] = {}
+        self.unwaited: dict[LaneCall, MpiChannel] = {}
         self.channels: dict[bytes, MpiChannel] = {}
-        self.released: list[MpiChannel] = []
-        self.watchdog = Watchdog(self)
+        self.released: deque[MpiChannel] = deque()
+        self.lost: dict[int, messages.Lost] = {}
+        self.mailbox = Mailbox(self._duplicate(parent, timeout), world_ranks)
+        self.store_client = StoreClient(self.mailbox)
+        self._store_server = StoreServer(self.mailbox)
+        self.watchdog = Watchdog(self.mailbox, self.channels, self._store_server)
+        self._only_thread = None if mpi_allows_threads() else threading.get_ident()
+        self._overlap: MismatchError | None = None
         self._retired: deque[MpiChannel] = deque()
-        self._lost: dict[int, messages.Lost] = {}
         self._early: dict[bytes, list[tuple[int, Any]]] = {}
-        self._deferred: list[tuple[int, Any]] = []
+        self._deferred: list[tuple[int, int, Any]] = []
         self._closing: Iterator[None] | None = None
-        self._is_silent = False
-        self._mailbox = Mailbox(self._duplicate(parent, timeout), world_ranks)
-        self.world = self.open_channel(WORLD, world_ranks)
+        self.world = self.open_channel(WORLD, world_ranks, NOWHERE)
         self.world.comm, self.world.twin = self._duplicate(parent, timeout), parent
         self.name = self._agree_on_name()
-        live_jobs.append(self)
+        with lock:
+            live_jobs.append(self)
+            _poller.start()
 
     def _agree_on_name(self) -> str:
         name = bytearray(os.urandom(8))
-        serve_until(self._mailbox.comm.Ibcast(name, 0).Test)  # all have just made the duplicates
+        serve_until(self.mailbox.comm.Ibcast(name, 0).Test)  # all have just made the duplicates
         return name.hex()
 
     def _duplicate(self, parent: MPI.Intracomm, timeout: float | None) -> MPI.Intracomm:
@@ -76,165 +91,206 @@ class RankJob:
             )
         return comm
 
-    def open_channel(self, name: bytes, world_ranks: tuple[int, ...]) -> MpiChannel:
-        channel = self.channels[name] = MpiChannel(self, name, world_ranks)
-        for sender, note in self._early.pop(name, ()):
-            self._hear_of_channel(sender, note)
-        for peer in self._lost.keys() & set(world_ranks):
-            channel.lose(peer, self._lost[peer].failure, {})
+    def open_channel(self, name: bytes, world_ranks: tuple[int, ...], site: Site) -> MpiChannel:
+        channel = self.channels[name] = MpiChannel(self.mailbox, name, world_ranks, site)
+        for sender, message in self._early.pop(name, ()):
+            self._hear_of_channel(sender, message)
+        for peer in self.lost.keys() & set(world_ranks):
+            channel.lose(peer, self.lost[peer].failure, {})
         return channel
 
-    def wait_for(self, operation: LaneCall) -> None:
-        self.require_own_thread()
-        self.unwaited.pop(operation, None)
-        for poll in range(QUICK_POLLS):
-            if operation.is_done:
-                break
-            if poll >= POLLS_BEFORE_YIELDING:
-                os.sched_yield()
-            advance_all()
-        else:
-            self._wait_patiently(operation)
-        if operation.reason is not None:
-            operation.channel.leave(operation.reason)
-            raise self.error_for(operation.reason, operation.call)
+    def wait_for(self, channel: MpiChannel, operation: LaneCall) -> None:
+        self.require_thread()
+        try:
+            with lock:
+                self.unwaited.pop(operation, None)
+                _poller.program_has_polled = True
+                for poll in range(QUICK_POLLS):
+                    if operation.is_done:
+                        break
+                    if poll >= POLLS_BEFORE_YIELDING:
+                        os.sched_yield()
+                    advance_all()
+            if not operation.is_done:
+                self.wait_patiently(CallWait(channel, operation))
+        finally:
+            channel.open_collectives.remove(operation)
+        with lock:  # another thread may be in the middle of failing the call
+            if operation.reason is not None:
+                channel.leave(operation.reason)
+                raise self.error_for(operation.reason, operation.call)
 
-    def _wait_patiently(self, operation: LaneCall) -> None:
+    def wait_patiently(self, wait: Wait) -> None:
         started = time.monotonic()
         try:
-            while not operation.is_done:
-                waited = time.monotonic() - started
-                self.watchdog.watch(operation, waited, is_blocked=True)
-                pause(waited, is_moving_data=operation.is_matched)
-                serve_all()
+            while True:
+                with lock:
+                    serve_all()
+                    if wait.is_done:
+                        return
+                    waited = time.monotonic() - started
+                    self.watchdog.watch(wait, waited, is_blocked=True)
+                pause(waited, is_moving_data=wait.is_moving_data)
         finally:
-            self.watchdog.rest()
+            with lock:
+                self.watchdog.rest()
 
-    def poll(self, operation: LaneCall) -> bool:
-        self.require_own_thread()
+    def poll(self, channel: MpiChannel, operation: LaneCall) -> bool:
+        self.require_thread()
         if operation.is_done:  # to rest now would put off the timeout of a call polled beside it
             return True
-        serve_all()
-        if not operation.is_done:
-            now = time.monotonic()
-            operation.first_polled = operation.first_polled or now
-            self.polling_since = self.polling_since or now
-            waited = now - max(operation.first_polled, self.polling_since)
-            self.watchdog.watch(operation, waited, is_blocked=False)
-            pause(0)
-        if operation.is_done:
-            self.watchdog.rest()
-        return operation.is_done
+        with lock:
+            serve_all()
+            if not operation.is_done:
+                now = time.monotonic()
+                operation.first_polled = operation.first_polled or now
+                # A rank that polls between calls is not waiting.
+                waited = now - max(operation.first_polled, self.watchdog.quiet_since or now)
+                self.watchdog.watch(CallWait(channel, operation), waited, is_blocked=False)
+            if operation.is_done:
+                self.watchdog.rest()
+                return True
+        pause(0)
+        return False
 
-    def error_for(self, reason: Any, call: Call) -> Exception:
-        lost = {note.failure.rank for note in self._lost.values()}
-        return error_for(reason, self.rank, call, lost, lost.union(self._lost))
+    def first_failures(self) -> set[int]:
+        """The ranks known to have failed by themselves."""
+        return {message.failure.rank for message in self.lost.values()}
 
-    def require_own_thread(self) -> None:
-        if threading.get_ident() != self.thread:
+    def error_for(self, reason: Reason, call: Call) -> Exception:
+        lost = self.first_failures()
+        return error_for(reason, self.rank, call, lost, lost.union(self.lost))
+
+    @property
+    def is_running(self) -> bool:
+        """Whether this thread may begin a call."""
+        return (
+            self._closing is None
+            and self._overlap is None
+            and (self._only_thread is None or self._only_thread == threading.get_ident())
+        )
+
+    def require_running(self) -> None:
+        self.require_thread()
+        if self._overlap is not None:
+            raise MismatchError(*self._overlap.args)
+        if self._closing is not None:
+            raise self.closed_error()
+
+    def closed_error(self) -> UnsupportedError:
+        return UnsupportedError(
+            f"this communicator belongs to rank {self.rank}, which has ended or closed "
+            "it; use a communicator only inside the function that was given it"
+        )
+
+    def require_thread(self) -> None:
+        if self._only_thread is not None and self._only_thread != threading.get_ident():
             raise UnsupportedError(
-                f"a thread other than that of rank {self.rank} used its communicator. The order "
-                "of such calls could differ between ranks: make every call from the thread that "
-                "called init()"
+                f"a second thread of rank {self.rank} used its communicator, but MPI was not "
+                "started with MPI_THREAD_MULTIPLE; leave mpi4py.rc.thread_level at its default, "
+                "or make every call from the thread that called init()"
             )
 
-    def tell(self, note: object, *ranks: int) -> None:
-        if not self._is_silent:
-            self._mailbox.send((self.deadlocks, note), *ranks)
-
-    def has_been_heard(self) -> bool:
-        """Whether every note of this rank has been taken."""
-        return self._mailbox.is_flushed()
-
-    def serve(self) -> None:
-        """Act on the notes that have come."""
-        pending, self._deferred = self._deferred + self._mailbox.collect(), []
-        for sender, (deadlocks, note) in pending:
-            if deadlocks > self.deadlocks:  # it has overtaken the verdict that led to it
-                self._deferred.append((sender, (deadlocks, note)))
-            elif isinstance(note, messages.Lost):
-                self._lost[sender] = note
-                for name, channel in self.channels.items():
-                    if sender in channel.world_ranks:
-                        channel.lose(sender, note.failure, note.settled.get(name, {}))
-            elif hasattr(note, "channel"):
-                self._hear_of_channel(sender, note)
+    def serve(self) -> bool:
+        """Act on the messages that have come. True if there were any."""
+        pending, self._deferred = self._deferred + self.mailbox.collect(), []
+        for sender, deadlocks, message in pending:
+            if deadlocks > self.mailbox.deadlocks:  # it has overtaken the verdict that led to it
+                self._deferred.append((sender, deadlocks, message))
+            elif isinstance(message, messages.Lost):
+                self._hear_of_loss(sender, message)
+            elif isinstance(message, messages.StoreRequest):
+                self._store_server.hear(sender, message)
+            elif isinstance(message, messages.StoreReply):
+                self.store_client.hear(message)
+            elif hasattr(message, "channel"):
+                self._hear_of_channel(sender, message)
             else:
-                self.watchdog.hear(sender, deadlocks, note)
+                self.watchdog.hear(sender, deadlocks, message)
         if self._closing is not None:
             next(self._closing, None)
+        return bool(pending)
 
-    def _hear_of_channel(self, sender: int, note: Any) -> None:
-        channel = self.channels.get(note.channel)
+    def _hear_of_loss(self, sender: int, message: messages.Lost) -> None:
+        self.lost[sender] = message
+        self._store_server.hear_failure(message.failure)
+        for name, channel in self.channels.items():
+            if sender in channel.world_ranks:
+                channel.lose(sender, message.failure, message.settled.get(name, {}))
+
+    def _hear_of_channel(self, sender: int, message: Any) -> None:
+        channel = self.channels.get(message.channel)
         if channel is None:  # this rank has yet to ask for that group
-            self._early.setdefault(note.channel, []).append((sender, note))
-        elif isinstance(note, messages.Left):
-            channel.lose(sender, note.reason, note.settled)
-        elif isinstance(note, messages.Refused):
-            channel.hear_refusal(sender, note.turn, note.call)
-        elif isinstance(note, messages.Arrived):
-            channel.arrivals.add(sender)
+            self._early.setdefault(message.channel, []).append((sender, message))
+        elif isinstance(message, messages.Left):
+            channel.lose(sender, message.reason, message.settled)
+        elif isinstance(message, messages.Refused):
+            channel.hear_refusal(sender, message.turn, message.call)
+        elif isinstance(message, messages.Arrived):
+            channel.arrivals[sender] = message.has_room_for_twin
         else:
-            self.connect(channel)
-
-    def connect(self, channel: MpiChannel) -> None:
-        """Have MPI make a group. This blocks, so every member must be known to be coming."""
-        everybody = self._mailbox.comm.Get_group()
-        members = everybody.Incl([self._mailbox.addresses[rank] for rank in channel.world_ranks])
-        try:
-            comm = self._mailbox.comm.Create_group(members, _CREATE_GROUP_TAG)
-            channel.comm, channel.twin = comm, comm.Dup()
-        except MPI.Exception as error:
-            raise UnsupportedError(
-                f"MPI could not make another group, with {len(self.channels):,} open on rank "
-                f"{self.rank}; close() the groups that are no longer needed"
-            ) from error
-        finally:
-            members.Free()
-            everybody.Free()
+            connect(channel, message.makes_twin)
 
     def sweep(self) -> None:
         """Retire the groups whose handles are gone. A job with none left is over."""
-        released, self.released = self.released, []
-        for channel in released:
+        for _ in range(len(self.released)):  # a finalizer may append at any moment
+            channel = self.released.popleft()
             (self._retired if channel.is_idle else self.released).append(channel)
         while len(self._retired) > _MOST_RETIRED:
             if (channel := self._retired.popleft()) is not self.world:
                 self.channels.pop(channel.name).free()
-        if not self.unwaited and all(channel.is_released for channel in self.channels.values()):
+        is_over = not self.unwaited and all(c.is_released for c in self.channels.values())
+        if is_over and self._overlap is None:  # else it stays, for `find_fault` at the exit
             self.end(None)
 
-    def find_leak(self) -> LeakError | None:
-        leaked = [op.call for op in self.unwaited if op.channel.reason is None]
+    def fail_on_overlap(self, error: MismatchError, site: Site) -> None:
+        """Fail this rank now, since the thread that gets `error` may swallow it."""
+        self._overlap = error
+        self._leave_all(Failed(self.rank, format_error(error), site), error)
+
+    def find_fault(self) -> CollectiveError | None:
+        """What must fail this rank even though its program has returned."""
+        if self._overlap is not None:
+            return MismatchError(*self._overlap.args)
+        leaked = [op.call for op, channel in self.unwaited.items() if channel.reason is None]
         return leak_error(self.rank, leaked) if leaked else None
 
     def end(self, error: BaseException | None) -> None:
         """This rank has returned or failed. The job lives on until every rank has said so."""
         if self._closing is not None:
             return
-        if error is None:
-            self.watchdog.end(Returned(self.last_call))
-        else:
+        if self._overlap is None and error is not None:
             failure = Failed.of(self.rank, error)
-            settled = {name: channel.abandon(failure) for name, channel in self.channels.items()}
-            self.tell(messages.Lost(failure, settled), *self.world.others)
-            self.watchdog.end(failure)
+            self._leave_all(failure, failure)
+        elif self._overlap is None:
+            self.watchdog.end(Returned(self.last_call))
         self._closing = self._close()
 
+    def _leave_all(self, failure: Failed, own_reason: Reason) -> None:
+        settled = {name: channel.abandon(own_reason) for name, channel in self.channels.items()}
+        self.mailbox.send(messages.Lost(failure, settled), *self.mailbox.others)
+        self.store_client.fail_all(own_reason)
+        self._store_server.hear_failure(failure)
+        self.watchdog.end(failure)
+
     def _close(self) -> Iterator[None]:
-        control = self._mailbox.comm
+        control = self.mailbox.comm
         all_have_ended = control.Ibarrier()
         while not all_have_ended.Test():
             yield
+        ended = DeadlockError("the job has ended")
         for channel in self.channels.values():
-            if not channel.is_idle:  # a refusal that the others never met
-                channel.leave(DeadlockError("the job has ended"))
-                channel.collectives.fail_from(0, DeadlockError("the job has ended"))
-        self._is_silent = True
-        while not self._mailbox.is_flushed():
+            if not channel.is_idle:  # a refusal that the others never met, or a thread's call
+                channel.leave(ended)
+                channel.collectives.fail_from(0, ended)
+        self.store_client.fail_all(ended)
+        self.mailbox.is_silent = True
+        while not self.mailbox.is_flushed():
             yield
         all_are_flushed = control.Ibarrier()
-        while not all_are_flushed.Test() or self._mailbox.is_receiving:
+        while not all_are_flushed.Test() or self.mailbox.is_receiving:
+            yield
+        while any(channel.is_connecting for channel in self.channels.values()):
             yield
         for channel in self.channels.values():
             channel.free()
@@ -242,10 +298,32 @@ class RankJob:
         live_jobs.remove(self)
 
 
-def serve_all() -> None:
-    advance_all()
+def _poll() -> bool:
+    is_moving = advance_all()
     for job in tuple(live_jobs):
-        job.serve()
+        is_moving |= job.serve()
+    return is_moving
+
+
+_poller = BackgroundPoller(_poll, lambda: bool(live_jobs))
+
+
+def serve_all() -> None:
+    with lock:
+        _poller.program_has_polled = True
+        _poll()
+
+
+def find_fault() -> CollectiveError | None:
+    """What must fail this rank in any job, even though its program has returned."""
+    with lock:
+        return next(filter(None, (job.find_fault() for job in live_jobs)), None)
+
+
+def end_all(error: BaseException | None) -> None:
+    with lock:
+        for job in tuple(live_jobs):
+            job.end(error)
 
 
 def serve_until(holds: Callable[[], bool], timeout: float | None = None) -> bool:

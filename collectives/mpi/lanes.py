@@ -2,21 +2,14 @@
 
 from __future__ import annotations
 
-import os
-import time
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from mpi4py import MPI
 
-from collectives._diagnostics.deadlock import Failed, Reason
-from collectives.backend import Work
+from collectives._diagnostics.deadlock import Reason
 from collectives.call import Call
 from collectives.errors import MismatchError
-
-if TYPE_CHECKING:
-    from collectives.mpi.backend import HandleOptions
-    from collectives.mpi.channel import MpiChannel
 
 __tracebackhide__ = True
 
@@ -34,18 +27,21 @@ busy_lanes: dict[Lane, None] = {}
 _abandoned: list[LaneCall] = []
 
 
-class LaneCall(Work[Any]):
+class HandleOptions(NamedTuple):
+    check: bool
+    ordered: bool
+    timeout: float | None
+
+
+class LaneCall:
     """This rank's side of one call."""
 
     __slots__ = (
-        *("call", "channel", "first_polled", "is_done", "lane", "options"),
+        *("call", "first_polled", "is_done", "lane", "options"),
         *("reason", "phases", "requests", "turn"),
     )
 
-    def __init__(
-        self, channel: MpiChannel, lane: Lane, call: Call, options: HandleOptions, phases: Phases
-    ) -> None:
-        self.channel = channel
+    def __init__(self, lane: Lane, call: Call, options: HandleOptions, phases: Phases) -> None:
         self.lane = lane
         self.call = call
         self.options = options
@@ -61,12 +57,6 @@ class LaneCall(Work[Any]):
         """Whether every rank is known to have made the call, or nobody looks."""
         return self.lane.matched > self.turn or not self.options.check
 
-    def wait(self) -> None:
-        self.channel.job.wait_for(self)
-
-    def done(self) -> bool:
-        return self.channel.job.poll(self)
-
 
 class Lane:
     """Calls that match in the order posted.
@@ -75,10 +65,11 @@ class Lane:
     differently on two ranks.
     """
 
-    __slots__ = ("key", "limit", "matched", "posted", "queue", "settled")
+    __slots__ = ("key", "limit", "matched", "on_error", "posted", "queue", "settled")
 
-    def __init__(self, key: LaneKey) -> None:
+    def __init__(self, key: LaneKey, on_error: Callable[[BaseException], None]) -> None:
         self.key = key
+        self.on_error = on_error
         self.queue: list[LaneCall] = []
         self.posted = 0
         self.matched = 0
@@ -109,7 +100,7 @@ class Lane:
             except MismatchError as mismatch:
                 requests, operation.reason = None, mismatch
             except BaseException as error:  # from MPI or a signal: these phases cannot resume
-                operation.channel.leave(Failed.of(operation.channel.job.rank, error))
+                self.on_error(error)
                 raise
             if requests is None:
                 del queue[0]
@@ -135,22 +126,18 @@ class Lane:
             busy_lanes.pop(self, None)
 
 
-def advance_all() -> None:
+def advance_all() -> bool:
+    """Advance every lane. True if any has moved, or has a call that all its ranks have made."""
+    is_moving = False
     for lane in tuple(busy_lanes):
+        settled = lane.settled
         lane.advance()
+        is_moving |= max(lane.matched, lane.settled) > settled
+    return is_moving
 
 
-# Enough to see a quick call through, before the dearer loop that also reads the job's notes.
-QUICK_POLLS = 50
-# After so many, this core may be what a peer is waiting for.
-POLLS_BEFORE_YIELDING = 10
-_SECONDS_BEFORE_SLEEPING = 0.01
-_LONGEST_SLEEP = 0.005
-
-
-def pause(waited: float, *, is_moving_data: bool = False) -> None:
-    """Give up the core: only for a moment while data moves, since MPI moves it when polled."""
-    if is_moving_data or waited < _SECONDS_BEFORE_SLEEPING:
-        os.sched_yield()
-    else:
-        time.sleep(min(waited / 50, _LONGEST_SLEEP))
+def counterpart(lane: LaneKey, rank: int) -> LaneKey:
+    """The peer's lane that matches a lane of world rank `rank`."""
+    if lane == COLLECTIVES:
+        return lane
+    return "recv" if lane[0] == "send" else "send", rank, lane[2]

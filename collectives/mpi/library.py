@@ -1,10 +1,12 @@
 """Loads the MPI library, or says how to get one."""
 
+import atexit
 import functools
 import os
 from typing import Any
 
 from collectives.errors import UnsupportedError
+from collectives.registry import peers_started_by_mpi_launcher
 
 __tracebackhide__ = True
 
@@ -12,22 +14,43 @@ HOW_TO_GET_MPI = (
     "Run `pip install mpich`, or install a system MPI such as Debian's openmpi-bin. "
     "Emulated ranks need neither."
 )
+NO_MPI4PY = (
+    "MPI was asked for, but mpi4py is not installed. Install fakehccl with its `mpich` extra, "
+    "or with its `mpi` extra if the system has an MPI. Emulated ranks need neither."
+)
 
 
 @functools.cache
 def load() -> Any:
     """mpi4py's `MPI` module, initialised."""
+    require_mpi4py()
+    import mpi4py
+
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
         raise UnsupportedError(f"no MPI library could be loaded. {HOW_TO_GET_MPI}") from error
     if not MPI.Is_initialized():
-        MPI.Init()
-    for name in ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE"):
-        if os.environ.get(name, "1") != "1" and MPI.COMM_WORLD.size == 1:
-            raise UnsupportedError(
-                f"the launcher started {os.environ[name]} processes, but {MPI.get_vendor()[0]}, "
-                "which mpi4py loaded, sees one. They come from different MPIs: use that "
-                "library's own mpiexec, or `fakehccl run --backend mpi`."
-            )
+        MPI.Init_thread()
+        if mpi4py.rc.finalize is None:  # else mpi4py finalizes, or the program has said it will
+            atexit.register(_finalize, MPI, os.getpid())
+    sign = peers_started_by_mpi_launcher()
+    if sign and not MPI.Is_finalized() and MPI.COMM_WORLD.size == 1:
+        raise UnsupportedError(
+            f"the launcher started several processes ({sign}), but {MPI.get_vendor()[0]}, "
+            "which mpi4py loaded, sees one. They come from different MPIs: use that "
+            "library's own mpiexec, or `fakehccl run --backend mpi`."
+        )
     return MPI
+
+
+def require_mpi4py() -> None:
+    try:
+        import mpi4py  # noqa: F401 (the package alone does not load MPI)
+    except ImportError as error:
+        raise UnsupportedError(NO_MPI4PY) from error
+
+
+def _finalize(mpi: Any, pid: int) -> None:
+    if os.getpid() == pid and not mpi.Is_finalized():
+        mpi.Finalize()

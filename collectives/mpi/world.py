@@ -47,10 +47,10 @@ def create_backend(
 ) -> Backend:
     """The entry point: a handle on `MPI_COMM_WORLD`."""
     load()
-    from collectives.mpi import backend, process
+    from collectives.mpi import backend, lanes, process
 
-    options = backend.HandleOptions(check, ordered, timeout)
-    return backend.MpiBackend(process.whole_job(timeout).world, options)
+    job = process.whole_job(timeout)
+    return backend.MpiBackend(job, job.world, lanes.HandleOptions(check, ordered, timeout))
 
 
 def from_mpi4py(
@@ -77,20 +77,20 @@ def from_mpi4py(
         raise TypeError(f"c={c!r} is not an mpi4py Intracomm; pass one such as MPI.COMM_WORLD")
     if c == mpi.COMM_NULL:
         raise ValueError("c is MPI.COMM_NULL; call from_mpi4py only on the ranks that are members")
-    from collectives.mpi import backend, process
+    from collectives.mpi import backend, lanes, process
 
-    options = backend.HandleOptions(check, ordered, timeout)
-    if c == mpi.COMM_WORLD:
-        handle = backend.MpiBackend(process.whole_job(timeout).world, options)
-    else:
-        handle = backend.MpiBackend(process.adopt(c, timeout).world, options, owns_channel=True)
+    is_whole = c == mpi.COMM_WORLD
+    job = process.whole_job(timeout) if is_whole else process.adopt(c, timeout)
+    options = lanes.HandleOptions(check, ordered, timeout)
+    handle = backend.MpiBackend(job, job.world, options, owns_channel=not is_whole)
     return Communicator(handle, trace=trace)
 
 
 def to_mpi4py(comm: Communicator) -> MPI.Intracomm:
     """An mpi4py communicator with the same ranks, whose messages never match those of `comm`.
 
-    It waits for no other rank, and `comm.close()` does not free it.
+    `comm.close()` does not free it. It waits for no other rank, unless a member had over 500
+    groups open when `comm` was made: then every member must call it.
     """
     if not isinstance(comm, Communicator):
         raise TypeError(f"comm={comm!r} is not a Communicator; pass one from collectives.init()")
@@ -103,7 +103,7 @@ def to_mpi4py(comm: Communicator) -> MPI.Intracomm:
     from collectives.mpi.backend import MpiBackend
 
     assert isinstance(handle, MpiBackend)
-    return handle.channel.lend_twin()
+    return handle.lend_twin()
 
 
 @contextmanager
@@ -114,22 +114,26 @@ def world_on(mpi_comm: MPI.Intracomm, watchers: Sequence[Watcher] = ()) -> Itera
     leaves has returned or failed, as the others then hear, and it waits until all have left.
     """
     load()
-    from collectives.mpi.backend import HandleOptions, MpiBackend
+    from collectives.mpi.backend import MpiBackend
     from collectives.mpi.job import RankJob, live_jobs, serve_until
+    from collectives.mpi.lanes import HandleOptions
+    from collectives.mpi.progress import lock
 
     job = RankJob(mpi_comm, tuple(range(mpi_comm.size)), DEFAULT_TIMEOUT)
 
     def create_backend(check: bool, ordered: bool, timeout: float | None) -> Backend:
-        return MpiBackend(job.world, HandleOptions(check, ordered, timeout))
+        return MpiBackend(job, job.world, HandleOptions(check, ordered, timeout))
 
     try:
         with set_process_world(AmbientWorld("mpi", create_backend, watchers)):
             yield init()
-        if leak := job.find_leak():
-            raise leak
-        job.end(None)
+        with lock:
+            if fault := job.find_fault():
+                raise fault
+            job.end(None)
     except BaseException as error:
-        job.end(error)
+        with lock:
+            job.end(error)
         raise
     finally:
         serve_until(lambda: job not in live_jobs)
@@ -137,19 +141,17 @@ def world_on(mpi_comm: MPI.Intracomm, watchers: Sequence[Watcher] = ()) -> Itera
 
 def check_jobs() -> None:
     """Raise if this rank, whose program has returned, must fail all the same, as for a leak."""
-    from collectives.mpi.job import live_jobs
+    from collectives.mpi.job import find_fault
 
-    for job in tuple(live_jobs):
-        if leak := job.find_leak():
-            raise leak
+    if fault := find_fault():
+        raise fault
 
 
 def end_jobs(error: BaseException | None) -> None:
     """Tell the other ranks that this one has failed with `error`, or returned. It does not wait."""
-    from collectives.mpi.job import live_jobs
+    from collectives.mpi.job import end_all
 
-    for job in tuple(live_jobs):
-        job.end(error)
+    end_all(error)
 
 
 def serve_jobs() -> None:

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import collectives
 from collectives._trace.journal import Journal
 from collectives.errors import UnsupportedError
-from collectives.mpi.library import load
+from collectives.mpi.world import check_jobs, end_jobs, load
 from collectives.registry import AmbientWorld, ambient_world, find_factory
 from fakehccl.hccl.cluster import Cluster
 from fakehccl.hccl.rank_table import Device, RankTable
@@ -125,23 +125,16 @@ class MpiLaunch(Launch):
         return cluster
 
     def _check_for_leaks(self) -> None:
-        from collectives.mpi.job import live_jobs
-
-        for job in live_jobs:
-            if leak := job.find_leak():
-                raise leak
+        check_jobs()
 
     def _on_error(self, error: BaseException) -> None:
-        from collectives.mpi.job import live_jobs
-
         if isinstance(error, KeyboardInterrupt) or self._has_failed:
             return
         self._has_failed = True
         if isinstance(error, bdb.BdbQuit):
             self.tell(Stream.REQUESTS, "quit")
             raise KeyboardInterrupt
-        for job in tuple(live_jobs):
-            job.end(error)
+        end_jobs(error)
         with suppress(AttributeError, ValueError):
             sys.stdout.flush()
         self.tell(Stream.RESULT, "failed", *Failure.of(self._rank, error))

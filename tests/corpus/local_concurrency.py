@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from collectives import BufferModifiedError, UnsupportedError
+from collectives import BufferModifiedError
 from tests.corpus.verdicts import ALL, passes, raises
 
 
@@ -148,12 +148,6 @@ def template_changes_off_the_root(comm):
     if comm.rank != 3:
         x[:] = -1
     assert work.wait().tolist() == [3, 3]
-
-
-@raises(UnsupportedError, ALL, "thread")
-def call_from_another_thread(comm):
-    with ThreadPoolExecutor(1) as pool:
-        pool.submit(comm.all_reduce, 1).result()  # <- 0 1 2 3
 
 
 @passes

@@ -1,6 +1,5 @@
 """What only the MPI backend has: its options, its limits, and living beside mpi4py."""
 
-import concurrent.futures
 import contextlib
 import gc
 import time
@@ -62,6 +61,17 @@ def test_communicators_are_given_back_to_mpi():
     assert on_mpi(make_many_communicators, 2) == [3300, 3300]
 
 
+def keep_many_groups_open(comm):
+    groups = [comm.group([1, 0]) for _ in range(1100)]
+    early = comm.rank == 0 and to_mpi4py(groups[0]).size  # it waits for nobody
+    late = to_mpi4py(groups[-1]).allgather(comm.rank)
+    return sum(int(group.all_reduce(1)) for group in groups), early, late
+
+
+def test_1100_groups_may_be_open_at_once():
+    assert on_mpi(keep_many_groups_open, 2) == [(2200, 2, [1, 0]), (2200, False, [1, 0])]
+
+
 def outcome(program):
     from mpi4py import MPI
 
@@ -85,17 +95,12 @@ def refused_unchecked(comm):
     return int(handle.all_reduce(100))
 
 
-def from_a_thread(comm):
-    with concurrent.futures.ThreadPoolExecutor(1) as pool:
-        pool.submit(comm.barrier).result(60)
-
-
 def first_rank_is_always_last(comm):
     with mock.patch("collectives.mpi.monitor.watchdog._SECONDS_BEFORE_REPORTING", 0.001):
         for _ in range(40):
             time.sleep(0.02 * (comm.rank == 0))
             comm.barrier()
-    return len(comm._dispatcher.backend._job._mailbox._leaving)
+    return len(comm._dispatcher.backend._job.mailbox._leaving)
 
 
 def polling_between_calls(comm):
@@ -153,7 +158,6 @@ def run_scenarios(comm):
         "unchecked timeout": lambda c: slow_rank(c, 0.2, check=False),
         "ordered": lambda c: collectives.init(ordered=bool(c.rank)).all_reduce(1.0),
         "refused": refused_unchecked,
-        "thread": from_a_thread,
         "polling between calls": polling_between_calls,
         "polling half": polling_a_half_finished_call,
         "unread notes": first_rank_is_always_last,
@@ -206,10 +210,6 @@ def test_ranks_must_agree_on_ordered(outcomes):
 
 def test_a_refused_call_takes_its_turn_without_checks_too(outcomes):
     assert all("was refused on rank 0" in rank["refused"] for rank in outcomes)
-
-
-def test_another_thread_is_refused_as_on_the_fake(outcomes):
-    assert all(rank["thread"].startswith("UnsupportedError: a thread") for rank in outcomes)
 
 
 def move_more_than_2_to_the_31(comm):

@@ -1,18 +1,20 @@
 """How a plain script under mpiexec ends."""
 
 import re
+import sys
 
 import pytest
 
-from tests.support.mpi import mpiexec
+from fakehccl.jobs.mpiexec import find_mpiexec, is_open_mpi, mpi_command
+from tests.support.mpi import mpiexec, run_to_end
 
 pytestmark = pytest.mark.launches_mpi
 
 
 @pytest.fixture
 def run_script(tmp_path):
-    def run(body, size=3):
-        header = "import sys, time, collectives\ncomm = collectives.init()\n"
+    def run(body, size=3, first=""):
+        header = f"import sys, time, collectives; {first}\ncomm = collectives.init()\n"
         (tmp_path / "job.py").write_text(header + body)
         return mpiexec(size, "job.py", cwd=tmp_path, timeout=120)
 
@@ -58,3 +60,79 @@ except collectives.DeadlockError:
 comm.close()
 """)
     assert (done.returncode, done.stdout.count("3"), done.stderr) == (0, 2, "")
+
+
+@pytest.mark.parametrize(("rank", "status"), [(0, 2), (1, 3)])
+def test_the_status_of_a_rank_that_exits_is_the_jobs(run_script, rank, status):
+    done = run_script(f"if comm.rank == {rank}: sys.exit({status})\ncomm.barrier()")
+    assert done.returncode == status
+    assert f"PeerLostError: rank {rank} has failed" in done.stderr
+
+
+def test_an_exit_lets_ranks_finish_that_no_longer_need_the_rank(run_script):
+    done = run_script("if comm.rank: sys.exit(3)\ntime.sleep(2.5)\nprint('saved')", 2)
+    assert (done.returncode, done.stdout) == (3, "saved\n")
+
+
+def test_an_exit_that_is_caught_is_no_failure(run_script):
+    body = """\
+try:
+    comm.rank and sys.exit(3)
+except SystemExit as error:
+    print(error.code)
+comm.rank or comm.barrier()
+"""
+    done = run_script(body, 2)
+    assert done.stdout == "3\n"
+    assert "rank 0 waits for rank 1, which returned" in done.stderr
+
+
+def test_an_exception_that_is_frozen_and_cannot_be_printed_ends_the_job(run_script):
+    done = run_script("""\
+import dataclasses
+@dataclasses.dataclass(frozen=True)
+class Odd(Exception):
+    def __str__(self):
+        return 1
+if comm.rank == 1: raise Odd()
+comm.barrier()
+""")
+    assert done.returncode != 0
+    assert "Odd: <exception str() failed>\nRaised on rank 1 of 3." in done.stderr
+    assert "PeerLostError: rank 1 has failed" in done.stderr
+
+
+def test_an_overlap_that_a_thread_swallows_sets_the_status(run_script):
+    body = """\
+from concurrent.futures import ThreadPoolExecutor
+work = comm.ibarrier()
+ThreadPoolExecutor().submit(comm.barrier)
+"""
+    done = run_script(body, 1)
+    assert done.returncode != 0
+    assert "MismatchError: two threads of rank 0" in done.stderr
+
+
+def test_mpi_is_finalized_if_we_started_it(run_script):
+    first = (
+        "import atexit, mpi4py; mpi4py.rc.initialize = False; from mpi4py import MPI; "
+        "atexit.register(lambda: print(MPI.Is_finalized()))"
+    )
+    done = run_script("comm.barrier()", 2, first)
+    assert (done.returncode, done.stdout.count("True")) == (0, 2)
+
+
+def test_threads_are_refused_where_mpi_does_not_allow_them(run_script):
+    body = """\
+from concurrent.futures import ThreadPoolExecutor
+print(ThreadPoolExecutor().submit(comm.barrier).exception(), comm.all_reduce(7))
+"""
+    done = run_script(body, 1, "import mpi4py; mpi4py.rc.thread_level = 'funneled'")
+    assert re.search("not started with MPI_THREAD_MULTIPLE.* 7", done.stdout)
+
+
+def test_ranks_find_each_other_however_the_launcher_reaches_them():
+    flags = [] if is_open_mpi(find_mpiexec()) else ["-pmi-port"]
+    program = "import collectives; print(collectives.init().all_reduce(1))"
+    command = mpi_command(2, [sys.executable, "-c", program], flags=flags)
+    assert run_to_end(command.argv, env=command.environment).stdout.count("2") == 2

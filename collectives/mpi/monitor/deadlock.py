@@ -1,109 +1,96 @@
 """Decides from the ranks' reports whether any of them can go on."""
 
-from __future__ import annotations
+from collections.abc import Iterator, Mapping
 
-from collections.abc import Mapping
-from typing import NamedTuple
-
+from collectives._calls.store import describe_wait
 from collectives._diagnostics.deadlock import (
     Blocked,
     Elsewhere,
     Failed,
-    Returned,
     Standing,
     deadlock_error,
     format_standings,
 )
 from collectives._diagnostics.format import format_ranks
-from collectives.call import Call
 from collectives.errors import DeadlockError
-from collectives.mpi.lanes import COLLECTIVES, LaneKey
+from collectives.mpi.lanes import COLLECTIVES, counterpart
+from collectives.mpi.monitor.messages import AwaitedCall, AwaitedKeys, RankStatus
 
-Counts = dict[bytes, dict[LaneKey, int]]
-"""A number of calls, by communicator and lane."""
-
-
-class Awaited(NamedTuple):
-    channel: bytes
-    lane: LaneKey
-    turn: int
-    call: Call
-    members: tuple[int, ...]
-    is_world: bool
-
-
-class RankStatus(NamedTuple):
-    """Where one rank stands."""
-
-    state: Awaited | Returned | Failed | Elsewhere
-    posted: Counts
-    left: frozenset[bytes]
-    """The communicators in which it takes no further part."""
-
-
-def counterpart(lane: LaneKey, rank: int) -> LaneKey:
-    """The peer's lane that matches a lane of world rank `rank`."""
-    if lane == COLLECTIVES:
-        return lane
-    return "recv" if lane[0] == "send" else "send", rank, lane[2]
+_BUSY = Elsewhere("outside any call: busy, or stuck in other code")
 
 
 def find_deadlock(reports: Mapping[int, RankStatus]) -> DeadlockError | None:
-    """The error, if no awaited call has been made by all that it needs. Every rank has reported.
+    """The error, if no awaited call has been made by all that it needs.
 
-    The reports may be of different ages: whichever rank went on first could do so only on calls
-    that the others had made before they reported.
+    Every rank has reported, and the store lacks every awaited key. The reports may be of different
+    ages: whichever rank went on first could do so only on calls that the others had made before
+    they reported.
     """
-    standings = _standings(reports)
-    blocked = [(rank, s) for rank, s in standings.items() if isinstance(s, Blocked)]
-    for rank, standing in blocked:
-        awaited = reports[rank].state
-        assert isinstance(awaited, Awaited)
-        if not standing.needs or any(
-            isinstance(reports[peer].state, Failed) or awaited.channel in reports[peer].left
-            for peer in standing.needs
+    if not any(report.waits for report in reports.values()):
+        return None
+    everyone = list(_standings(reports))
+    for _, standing in everyone:
+        if isinstance(standing, Blocked) and (
+            not standing.needs
+            or any(
+                isinstance(reports[peer].ending, Failed) or standing.group in reports[peer].left
+                for peer in standing.needs
+            )
         ):
             return None  # the call will complete, or word of the peer is on its way
-    return deadlock_error(standings) if blocked else None
+    return deadlock_error(*_first_and_other_threads(everyone))
 
 
 def timeout_error(
     rank: int, seconds: float, reports: Mapping[int, RankStatus], world_ranks: tuple[int, ...]
 ) -> DeadlockError:
-    """The error for a call that `rank` gives up on. Ranks that are busy have not reported."""
-    silent = RankStatus(
-        Elsewhere("outside any call: busy, or stuck in other code"), {}, frozenset()
-    )
-    standings = _standings({peer: reports.get(peer, silent) for peer in world_ranks})
+    """The error for the first wait in the report of `rank`. Some ranks may not have reported."""
+    silent = RankStatus((), None, {}, frozenset())
+    everyone = list(_standings({peer: reports.get(peer, silent) for peer in world_ranks}))
+    standings, other_threads = _first_and_other_threads(everyone)
     own = standings[rank]
     whom = f" for {format_ranks(own.needs)}" if isinstance(own, Blocked) and own.needs else ""
     return DeadlockError(
         f"rank {rank} has waited{whom} past the timeout of {seconds:g} s\n"
-        f"{format_standings(standings)}\n"
+        f"{format_standings(standings, other_threads)}\n"
         "If a rank is only slow, pass a longer timeout= to init()."
     )
 
 
-def _standings(reports: Mapping[int, RankStatus]) -> dict[int, Standing]:
-    standings: dict[int, Standing] = {}
+def _first_and_other_threads(
+    everyone: list[tuple[int, Standing]],
+) -> tuple[dict[int, Standing], list[tuple[int, Standing]]]:
+    first: dict[int, Standing] = {}
+    others = []
+    for rank, standing in everyone:
+        if rank in first:
+            others.append((rank, standing))
+        else:
+            first[rank] = standing
+    return first, others
+
+
+def _standings(reports: Mapping[int, RankStatus]) -> Iterator[tuple[int, Standing]]:
     absent: dict[object, tuple[int, ...]] = {}
-    for rank, (state, _, _) in reports.items():
-        if isinstance(state, Failed):
-            standings[rank] = Elsewhere("has failed", state.site)
-        elif isinstance(state, Awaited):
-            lane = counterpart(state.lane, rank)
-            key = state.channel, state.lane, lane, state.turn
+    for rank, (waits, ending, _, _) in reports.items():
+        if isinstance(ending, Failed):
+            yield rank, Elsewhere("has failed", ending.site)
+        elif not waits:
+            yield rank, ending or _BUSY
+        for wait in waits:
+            if isinstance(wait, AwaitedKeys):
+                yield rank, Elsewhere(describe_wait(wait.keys), wait.site)
+                continue
+            lane = counterpart(wait.lane, rank)
+            key = wait.channel, wait.lane, lane, wait.turn
             if key not in absent:
                 absent[key] = tuple(
                     peer
-                    for peer in _involved(state)
-                    if reports[peer].posted.get(state.channel, {}).get(lane, 0) <= state.turn
+                    for peer in _involved(wait)
+                    if reports[peer].posted.get(wait.channel, {}).get(lane, 0) <= wait.turn
                 )
-            standings[rank] = Blocked(state.call, absent[key], state.is_world)
-        else:
-            standings[rank] = state
-    return standings
+            yield rank, Blocked(wait.call, absent[key], wait.is_world, wait.channel, wait.made_at)
 
 
-def _involved(awaited: Awaited) -> tuple[int, ...]:
-    return awaited.members if awaited.lane == COLLECTIVES else (awaited.lane[1],)
+def _involved(wait: AwaitedCall) -> tuple[int, ...]:
+    return wait.members if wait.lane == COLLECTIVES else (wait.lane[1],)

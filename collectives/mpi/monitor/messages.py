@@ -1,14 +1,49 @@
 """What the processes of a job tell each other, beside the program's own calls."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from collectives._diagnostics.deadlock import Failed, Reason
+from collectives._diagnostics.callsite import Site
+from collectives._diagnostics.deadlock import Failed, Reason, Returned
 from collectives.call import Call
 from collectives.errors import DeadlockError
+from collectives.mpi.codec import register
 from collectives.mpi.lanes import LaneKey
-from collectives.mpi.monitor.deadlock import Counts, RankStatus
+
+Counts = dict[bytes, dict[LaneKey, int]]
+"""A number of calls, by communicator and lane."""
 
 
+@register
+class AwaitedCall(NamedTuple):
+    channel: bytes
+    lane: LaneKey
+    turn: int
+    call: Call
+    members: tuple[int, ...]
+    is_world: bool
+    made_at: Site
+
+
+@register
+class AwaitedKeys(NamedTuple):
+    ticket: int
+    keys: list[str]
+    site: Site
+
+
+@register
+class RankStatus(NamedTuple):
+    """Where one rank stands. With no waits and no ending, it is outside any call."""
+
+    waits: tuple[AwaitedCall | AwaitedKeys, ...]
+    """One for each thread that waits."""
+    ending: Returned | Failed | None
+    posted: Counts
+    left: frozenset[bytes]
+    """The communicators in which it takes no further part."""
+
+
+@register
 class Left(NamedTuple):
     """To a communicator's members: calls that I have not settled will never complete."""
 
@@ -17,6 +52,7 @@ class Left(NamedTuple):
     settled: dict[LaneKey, int]
 
 
+@register
 class Lost(NamedTuple):
     """To all: I have failed, and leave every communicator."""
 
@@ -24,43 +60,69 @@ class Lost(NamedTuple):
     settled: Counts
 
 
+@register
 class Refused(NamedTuple):
-    """To a communicator's members, where no header will say it: I skip this turn."""
+    """To a communicator's members, where no header will say it: I skip this call."""
 
     channel: bytes
     turn: int
     call: Call
 
 
+@register
 class Arrived(NamedTuple):
     """To the first member of a new group."""
 
     channel: bytes
+    has_room_for_twin: bool
 
 
+@register
 class AllArrived(NamedTuple):
     """From the first member: it is now safe to block while MPI makes the group."""
 
     channel: bytes
+    makes_twin: bool
 
 
+@register
 class Status(NamedTuple):
     """To the job's first rank, which looks for deadlocks. None: I am running again."""
 
     report: RankStatus | None
 
 
+@register
 class Verdict(NamedTuple):
     """From the job's first rank, to all."""
 
     error: DeadlockError
 
 
+@register
 class RollCall(NamedTuple):
     """To all, from a rank whose timeout has passed."""
 
 
+@register
 class Present(NamedTuple):
     """The answer to a roll call."""
 
     report: RankStatus
+
+
+@register
+class StoreRequest(NamedTuple):
+    """To the job's first rank: apply an operation of `Table`, or "wait" for keys."""
+
+    ticket: int
+    operation: str
+    arguments: tuple[Any, ...]
+
+
+@register
+class StoreReply(NamedTuple):
+    ticket: int
+    result: Any
+    failure: Failed | None = None
+    """Why the keys will not come."""

@@ -1,110 +1,178 @@
-"""Turns a wait that cannot end into an error."""
+"""Turns a wait that cannot end into an error.
 
-from __future__ import annotations
+A rank that has waited for a moment reports to the job's first rank, and takes the report back when
+it goes on. A rank with one thread can do nothing while it waits, so a verdict on such reports is
+exact. Another thread might yet make the missing call, and nothing can tell whether it will. So a
+rank with several threads reports only after none has begun or ended a call for some seconds.
+"""
 
+import threading
 import time
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from typing import NamedTuple, Protocol
 
-from collectives._diagnostics.deadlock import Elsewhere, Failed, Returned
-from collectives.mpi.lanes import LaneCall
+from collectives._diagnostics.deadlock import Failed, Reason, Returned
+from collectives.mpi.channel import MpiChannel
 from collectives.mpi.monitor import messages
-from collectives.mpi.monitor.deadlock import Awaited, RankStatus, find_deadlock, timeout_error
-
-if TYPE_CHECKING:
-    from collectives.mpi.job import RankJob
+from collectives.mpi.monitor.deadlock import find_deadlock, timeout_error
+from collectives.mpi.monitor.mailbox import Mailbox
+from collectives.mpi.monitor.messages import AwaitedCall, AwaitedKeys, RankStatus
+from collectives.mpi.monitor.store import StoreServer
+from collectives.mpi.progress import has_other_threads
 
 _SECONDS_BEFORE_REPORTING = 0.2
+_QUIET_SECONDS_WITH_THREADS = 3.0
 _SECONDS_FOR_ROLL_CALL = 1.0
+
+
+class Wait(Protocol):
+    """A call, or a request to the store, that a thread waits for."""
+
+    @property
+    def is_done(self) -> bool: ...
+
+    @property
+    def is_moving_data(self) -> bool: ...
+
+    @property
+    def timeout(self) -> float | None: ...
+
+    @property
+    def obstacle(self) -> object | None:
+        """What the other ranks have yet to meet. None if the wait will end by itself."""
+
+    def describe(self) -> AwaitedCall | AwaitedKeys | None: ...
+
+    def fail(self, reason: Reason) -> None: ...
+
+
+class _Watched(NamedTuple):
+    wait: Wait
+    is_blocked: bool
+    seen_at: float
 
 
 class Watchdog:
     """Reports where this rank waits to the job's first rank, which gives the verdict."""
 
-    def __init__(self, job: RankJob) -> None:
-        self._job = job
-        self._judge = job.world_ranks[0]
+    def __init__(
+        self, mailbox: Mailbox, channels: Mapping[bytes, MpiChannel], store: StoreServer
+    ) -> None:
         self.ending: Returned | Failed | None = None
-        self._awaited: LaneCall | None = None
-        self._reported: LaneCall | None = None
-        self._roll_call_ends: float | None = None
+        self.quiet_since: float | None = None
+        """The first look at a wait since any thread began or ended a call. Each call clears it."""
+        self._mailbox, self._channels, self._store = mailbox, channels, store
+        self._judge = mailbox.world_ranks[0]
+        self._threads: dict[int, _Watched] = {}
+        self._reported: dict[object, Wait] = {}
+        """By obstacle, the waits that the judge knows of."""
+        self._roll_call_ends: dict[int, float] = {}
         self._present: dict[int, RankStatus] = {}
         self._reports: dict[int, RankStatus] = {}
 
-    def watch(self, operation: LaneCall, waited: float, *, is_blocked: bool) -> None:
-        """Called again and again while `operation` is incomplete."""
-        self._awaited = first = operation.lane.queue[0]
-        is_due = is_blocked and waited > _SECONDS_BEFORE_REPORTING and not first.is_matched
-        # A judge that never has to wait reads no notes, and they must not pile up.
-        if is_due and self._reported is not first and self._job.has_been_heard():
-            self._reported = first
-            self._job.tell(messages.Status(self._report()), self._judge)
-        timeout = operation.options.timeout
-        if timeout is not None and waited > timeout:
-            self._time_out(operation, timeout)
+    def watch(self, wait: Wait, waited: float, *, is_blocked: bool) -> None:
+        """Called again and again while `wait` is not done."""
+        now = time.monotonic()
+        self._threads[threading.get_ident()] = _Watched(wait, is_blocked, now)
+        if self.quiet_since is None:
+            self.quiet_since = now
+            self._take_back_report()
+        if is_blocked and waited > _SECONDS_BEFORE_REPORTING:
+            is_quiet = now - self.quiet_since > _QUIET_SECONDS_WITH_THREADS
+            if is_quiet or not has_other_threads():
+                self._report()
+        if wait.timeout is not None and waited > wait.timeout:
+            self._time_out(wait, wait.timeout)
 
     def rest(self) -> None:
-        """The wait is over."""
-        if self._reported is not None:
-            self._job.tell(messages.Status(None), self._judge)
-        self._awaited = self._reported = self._roll_call_ends = None
+        """This thread's wait is over."""
+        self._threads.pop(threading.get_ident(), None)
+        self._roll_call_ends.pop(threading.get_ident(), None)
+        self.quiet_since = None
+        self._take_back_report()
 
     def end(self, ending: Returned | Failed) -> None:
-        self.ending = ending
-        self._job.tell(messages.Status(self._report()), self._judge)
+        self.ending, self._reported = ending, {}
+        self._mailbox.send(messages.Status(self._status([])), self._judge)
 
-    def hear(self, sender: int, deadlocks: int, note: object) -> None:
-        """Handle a note, sent when `sender` had seen that many deadlocks."""
-        job = self._job
-        match note:
+    def hear(self, sender: int, deadlocks: int, message: object) -> None:
+        """Handle a message, sent when `sender` had seen that many deadlocks."""
+        mailbox = self._mailbox
+        match message:
             case messages.Status(None):
                 self._reports.pop(sender, None)
             case messages.Status(RankStatus() as report):
-                if deadlocks == job.deadlocks or not isinstance(report.state, Awaited):
+                if deadlocks == mailbox.deadlocks or not report.waits:
                     self._reports[sender] = report
                     self._look_for_deadlock()
             case messages.Verdict(error):
-                job.deadlocks = deadlocks + 1
-                if self._reported is not None and not self._reported.is_done:
-                    self._reported.channel.leave(error)
+                mailbox.deadlocks = deadlocks + 1
+                for wait in self._reported.values():
+                    if not wait.is_done:
+                        wait.fail(error)
             case messages.RollCall():
-                job.tell(messages.Present(self._report()), sender)
+                mailbox.send(messages.Present(self._status(self._recent_waits())), sender)
             case messages.Present(report):
                 self._present[sender] = report
 
+    def _report(self) -> None:
+        blocked = [watched.wait for watched in self._main_thread_first() if watched.is_blocked]
+        if self.ending is not None or any(wait.is_done for wait in blocked):
+            return
+        waits = {wait.obstacle: wait for wait in blocked}
+        is_news = None not in waits and waits.keys() != self._reported.keys()
+        # A judge with no background thread reads messages only when it waits: they could pile up.
+        if is_news and self._mailbox.is_flushed():
+            self._reported = waits
+            self._mailbox.send(messages.Status(self._status(blocked)), self._judge)
+
+    def _take_back_report(self) -> None:
+        if self._reported:
+            self._reported = {}
+            self._mailbox.send(messages.Status(None), self._judge)
+
     def _look_for_deadlock(self) -> None:
-        job, reports = self._job, self._reports
-        if len(reports) == len(job.world_ranks) and (error := find_deadlock(reports)):
-            self._reports = {r: s for r, s in reports.items() if not isinstance(s.state, Awaited)}
-            job.tell(messages.Verdict(error), *job.world_ranks[1:])
-            self.hear(job.rank, job.deadlocks, messages.Verdict(error))
+        mailbox, reports = self._mailbox, self._reports
+        if len(reports) < len(mailbox.world_ranks) or any(
+            isinstance(wait, AwaitedKeys) and (rank, wait.ticket) not in self._store.waiting
+            for rank, report in reports.items()
+            for wait in report.waits
+        ):
+            return
+        if error := find_deadlock(reports):
+            self._reports = {rank: report for rank, report in reports.items() if not report.waits}
+            mailbox.send(messages.Verdict(error), *mailbox.others)
+            self.hear(mailbox.rank, mailbox.deadlocks, messages.Verdict(error))
 
-    def _time_out(self, operation: LaneCall, timeout: float) -> None:
-        job, now = self._job, time.monotonic()
-        if self._roll_call_ends is None:
-            self._roll_call_ends = now + min(timeout, _SECONDS_FOR_ROLL_CALL)
-            self._present = {job.rank: self._report()}
-            job.tell(messages.RollCall(), *job.world.others)
-        elif now > self._roll_call_ends or len(self._present) == len(job.world_ranks):
-            error = timeout_error(job.rank, timeout, self._present, job.world_ranks)
-            operation.channel.leave(error)
-            operation.lane.fail_from(0, error)
+    def _time_out(self, wait: Wait, timeout: float) -> None:
+        mailbox, now, thread = self._mailbox, time.monotonic(), threading.get_ident()
+        if thread not in self._roll_call_ends:
+            self._roll_call_ends[thread] = now + min(timeout, _SECONDS_FOR_ROLL_CALL)
+            self._present = {}
+            mailbox.send(messages.RollCall(), *mailbox.others)
+        elif now > self._roll_call_ends[thread] or len(self._present) == len(mailbox.others):
+            waits = [wait, *(other for other in self._recent_waits() if other is not wait)]
+            reports = self._present | {mailbox.rank: self._status(waits)}
+            wait.fail(timeout_error(mailbox.rank, timeout, reports, mailbox.world_ranks))
 
-    def _report(self) -> RankStatus:
-        channels = self._job.channels.values()
-        posted = {channel.name: channel.count_calls() for channel in channels}
-        left = frozenset(channel.name for channel in channels if channel.reason is not None)
-        return RankStatus(self.ending or self._describe_wait(), posted, left)
+    def _main_thread_first(self) -> list[_Watched]:
+        main = threading.main_thread().ident
+        return [self._threads[thread] for thread in sorted(self._threads, key=lambda t: t != main)]
 
-    def _describe_wait(self) -> Awaited | Elsewhere:
-        if self._awaited is None:
-            return Elsewhere("in a call that has just begun, or on another communicator")
-        operation, channel = self._awaited, self._awaited.channel
-        is_world = channel is self._job.world or operation.call.members is not None
-        return Awaited(
-            channel.name,
-            operation.lane.key,
-            operation.turn,
-            operation.call,
-            channel.world_ranks,
-            is_world,
+    def _recent_waits(self) -> list[Wait]:
+        """Those that block a thread, and those that one has just polled."""
+        recently = time.monotonic() - _SECONDS_FOR_ROLL_CALL
+        return [
+            wait
+            for wait, is_blocked, seen_at in self._main_thread_first()
+            if not wait.is_done and (is_blocked or seen_at > recently)
+        ]
+
+    def _status(self, waits: list[Wait]) -> RankStatus:
+        channels = self._channels.values()
+        return RankStatus(
+            tuple(filter(None, (wait.describe() for wait in waits))),
+            self.ending,
+            {channel.name: channel.count_calls() for channel in channels},
+            frozenset(channel.name for channel in channels if channel.reason is not None),
         )
