@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from collectives.errors import UnsupportedError
+from collectives.mpi.library import require_mpi4py
 from fakehccl.runtime.compute_threads import THREAD_COUNT_VARIABLES, one_thread_variables
 
 # Open MPI gives ranks on other hosts only the variables that it is told to. MPICH gives them all.
@@ -34,6 +35,7 @@ def mpi_command(
     flags: Sequence[str] = (),
 ) -> Command:
     """What starts `size` processes of `program`, as root and past the core count too."""
+    require_mpi4py()
     mpiexec = find_mpiexec(mpiexec)
     environment = {**os.environ, **one_thread_variables()}
     argv = [mpiexec, "-n", str(size)]

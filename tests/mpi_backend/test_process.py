@@ -136,3 +136,15 @@ def test_ranks_find_each_other_however_the_launcher_reaches_them():
     program = "import collectives; print(collectives.init().all_reduce(1))"
     command = mpi_command(2, [sys.executable, "-c", program], flags=flags)
     assert run_to_end(command.argv, env=command.environment).stdout.count("2") == 2
+
+
+def test_the_ranks_of_a_job_on_one_host_listen_only_on_loopback(run_script):
+    done = run_script("""\
+import psutil
+def listeners(process):
+    return {c.laddr for c in process.net_connections() if c.status == "LISTEN"}
+own = listeners(psutil.Process()) - listeners(psutil.Process().parent())  # Hydra's is inherited
+exposed = comm.all_gather_object([a for a in own if a.ip not in ("127.0.0.1", "::1")])
+comm.rank or print(exposed)
+""")
+    assert done.stdout == "[[], [], []]\n"
