@@ -14,6 +14,8 @@ __tracebackhide__ = True
 
 Array = NDArray[Any]
 
+_X87_MANTISSA_BITS, _X87_BYTES = 63, 10
+
 
 def as_array(value: object, name: str) -> Array | Placeholder:
     """`value` with a supported dtype in this machine's byte order, copied only if it must be."""
@@ -88,3 +90,11 @@ def raw_bits(array: Array) -> Array:
     """A view in which elements are equal only if their bits are: NaN equals itself."""
     size = array.dtype.itemsize
     return array.view(f"u{size}" if size <= 8 else f"V{size}")
+
+
+def clear_padding(array: Array) -> None:
+    """Zero the bytes that x86's 80-bit longdouble leaves unused, which hold whatever was there."""
+    if array.dtype.char in "gG" and np.finfo(np.longdouble).nmant == _X87_MANTISSA_BITS:
+        raw, step = array[..., np.newaxis].view(np.uint8), np.dtype(np.longdouble).itemsize
+        for start in range(0, array.itemsize, step):
+            raw[..., start + _X87_BYTES : start + step] = 0

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from collectives._calls.arrays import Array, as_target, raw_bits
+from collectives._calls.arrays import Array, as_target, clear_padding, raw_bits
 from collectives._calls.hooks import Event
 from collectives._diagnostics.format import format_table
 from collectives.call import Call
@@ -74,6 +74,8 @@ class Transfer:
         if event is not None and event.tamper is not None and buffer.size:
             event.tamper(buffer)
             event.tamper = None
+        if buffer.itemsize > 8:
+            clear_padding(buffer)
         if result is None:  # the backend wrote straight into out
             return self.out
         if self.call.axis or self.call.concat_axis:

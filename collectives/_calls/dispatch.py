@@ -67,6 +67,7 @@ class Dispatcher:
                 out is None
                 and kind in _EVERY_RANK_GIVES_AND_GETS
                 and type(array) is np.ndarray
+                and array.itemsize <= 8  # a longdouble's padding must be cleared
                 and not (call.axis or call.concat_axis or self.watchers or backend._is_dry)
             )
             if not is_plain:

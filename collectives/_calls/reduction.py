@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from collectives._calls.arrays import Array
+from collectives._calls.arrays import Array, clear_padding
 
 # On bool, numpy's add and maximum are `or`, and its multiply and minimum are `and`.
 _UFUNCS: dict[str | None, np.ufunc] = {
@@ -24,13 +24,15 @@ def fold(parts: Sequence[Array], op: str | None, out: Array) -> None:
     ufunc = _UFUNCS[op]
     if len(parts) == 1:
         out[...] = parts[0]
-        return
-    with np.errstate(all="ignore"):
-        ufunc(parts[0], parts[1], out=out)
-        for part in parts[2:]:
-            ufunc(out, part, out=out)
-        if op == "avg":
-            divide(out, len(parts))
+    else:
+        with np.errstate(all="ignore"):
+            ufunc(parts[0], parts[1], out=out)
+            for part in parts[2:]:
+                ufunc(out, part, out=out)
+            if op == "avg":
+                divide(out, len(parts))
+    if out.itemsize > 8:
+        clear_padding(out)
 
 
 def divide(total: Array, size: int) -> None:

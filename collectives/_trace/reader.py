@@ -1,14 +1,17 @@
 """Reads a trace file of this or any earlier release, or says what is wrong with it."""
 
-import json
 import os
 import re
 import reprlib
-from collections import Counter
+from array import array
+from collections import Counter, deque
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from collectives._trace.members import MOST_RANKS, parse_members
+from collectives._trace.packed import PackedRecords
 from collectives._trace.records import CALL_CATEGORY, FORMAT, VERSION, Record
+from collectives._trace.stream import BrokenJsonError, JsonStream, TooLargeError
 
 MOST_BYTES = 2**31
 _LARGEST_NUMBER = 2**63 - 1
@@ -35,56 +38,86 @@ class Timeline(NamedTuple):
     """Those whose calls the file has."""
     size: int
     """Of the job, as far as the file shows it."""
-    records: list[Record]
+    records: Sequence[Record]
     """By rank, and then in the order in which they began."""
 
 
 def read_trace(path: str | os.PathLike[str]) -> Timeline:
     """Raises a `ValueError` that names the file and the cause. Unknown keys are passed over."""
     try:
-        document = _load(path)
-        _check_version(document)
-        return _timeline(_take(document, "traceEvents", list, "the trace"))
-    except ValueError as error:
-        raise ValueError(f"{os.fsdecode(path)}: {error}") from None
-
-
-def _load(path: str | os.PathLike[str]) -> Any:
-    try:
-        if os.path.getsize(path) > MOST_BYTES:
-            raise ValueError(f"is larger than the limit of {MOST_BYTES >> 30} GiB; trace less")
         with open(path, "rb") as file:
-            data = file.read()
+            if os.fstat(file.fileno()).st_size > MOST_BYTES:
+                raise TooLargeError
+            stream = JsonStream(file, MOST_BYTES)
+            return _read(stream)
     except OSError as error:
-        raise ValueError(f"cannot be read: {error.strerror}") from None
-    try:
-        return json.loads(data)
-    except json.JSONDecodeError as error:
-        raise ValueError(_explain(error)) from None
-    except (ValueError, RecursionError):
-        raise ValueError(
-            "is not a trace: it is not JSON text; unpack it, if it is packed"
-        ) from None
+        problem = f"cannot be read: {error.strerror}"
+    except TooLargeError:
+        problem = f"is larger than the limit of {MOST_BYTES >> 30} GiB; trace less"
+    except BrokenJsonError as error:
+        problem = _explain(error, stream.opening)
+    except (UnicodeError, RecursionError):
+        problem = "is not a trace: it is not JSON text; unpack it, if it is packed"
+    except ValueError as error:
+        problem = str(error)
+    raise ValueError(f"{os.fsdecode(path)}: {problem}")
 
 
-def _explain(error: json.JSONDecodeError) -> str:
-    text, where = error.doc.strip(), f"line {error.lineno}, column {error.colno}"
-    if not text:
+def _read(stream: JsonStream) -> Timeline:
+    """The version may follow the events, and a wrong one explains any fault in them."""
+    about = fault = timeline = None
+    rest = {}
+    is_object = stream.peek() == "{"
+    if not is_object:
+        _skip(stream)
+    for key in stream.keys() if is_object else ():
+        if key == "otherData":
+            _check_version(about := stream.value())
+        elif key != "traceEvents":
+            _skip(stream)
+        elif stream.peek() != "[":
+            rest[key] = stream.value()
+        else:
+            events = stream.items()
+            try:
+                timeline = _timeline(events)
+            except UnicodeError:
+                raise
+            except ValueError as error:
+                if about is not None:
+                    raise
+                fault = error
+                deque(events, maxlen=0)
+    stream.require_end()
+    _check_version(about)
+    if fault is not None:
+        raise fault
+    return timeline or _timeline(_take(rest, "traceEvents", list, "the trace"))
+
+
+def _skip(stream: JsonStream) -> None:
+    if stream.peek() == "[":
+        deque(stream.items(), maxlen=0)
+    else:
+        stream.value()
+
+
+def _explain(error: BrokenJsonError, opening: str) -> str:
+    where = f"line {error.line}, column {error.column}"
+    if not opening:
         return f"is empty; {_HOW_TO_GET_ONE}"
-    opens_as_ours = FORMAT in text[:200] or f'{{"otherData":{{"format":"{FORMAT}'.startswith(text)
+    opens_as_ours = FORMAT in opening or f'{{"otherData":{{"format":"{FORMAT}'.startswith(opening)
     if not opens_as_ours:
         return f"is not a trace: it is not JSON ({where}); {_HOW_TO_GET_ONE}"
-    is_on_last_line = "\n" not in error.doc[error.pos :].rstrip()
-    if is_on_last_line and error.msg != "Extra data" and not _ENDING.search(text[-80:]):
+    if error.ending and error.problem != "Extra data" and not _ENDING.search(error.ending):
         return (
-            f"is truncated at line {error.lineno}; "
+            f"is truncated at line {error.line}; "
             "wait until it has been written, or copy or record it again"
         )
-    return f"is damaged at {where}: {error.msg.removesuffix(' at')}; copy or record it again"
+    return f"is damaged at {where}: {error.problem.removesuffix(' at')}; copy or record it again"
 
 
-def _check_version(document: Any) -> None:
-    about = document.get("otherData") if isinstance(document, dict) else None
+def _check_version(about: Any) -> None:
     if not isinstance(about, dict) or about.get("format") != FORMAT:
         raise ValueError(
             f'is JSON, but not a fakehccl trace: its "otherData" does not give "{FORMAT}" as the '
@@ -96,9 +129,10 @@ def _check_version(document: Any) -> None:
         raise ValueError(f"has version {version}, but this release reads only {VERSION}{remedy}")
 
 
-def _timeline(events: list[Any]) -> Timeline:
+def _timeline(events: Iterable[Any]) -> Timeline:
     stated: Counter[int] = Counter()
-    records: dict[tuple[int, int], Record] = {}
+    found: Counter[int] = Counter()
+    records, positions = PackedRecords(), array("q")
     groups: dict[str, frozenset[int]] = {}
     for position, event in enumerate(events):
         where = f"traceEvents[{position}]"
@@ -107,13 +141,17 @@ def _timeline(events: list[Any]) -> Timeline:
         elif event.get("cat") == CALL_CATEGORY:
             record = _record(event, where)
             _check_ranks(record, groups, where)
-            if records.setdefault((record.rank, record.number), record) is not record:
-                raise ValueError(f"{where} repeats call {record.number} of rank {record.rank}")
-    _check_counts(stated, Counter(rank for rank, _ in records))
+            records.append(record)
+            positions.append(position)
+            found[record.rank] += 1
+    if (repeat := records.sort()) is not None:
+        record, where = records[repeat], f"traceEvents[{positions[repeat]}]"
+        raise ValueError(f"{where} repeats call {record.number} of rank {record.rank}")
+    _check_counts(stated, found)
     size = max(set(stated).union(*groups.values()), default=-1) + 1
     if size > MOST_RANKS:
         raise ValueError(f"has rank {size - 1:,}, but ranks must be below {MOST_RANKS:,}")
-    return Timeline(sorted(stated), size, [records[key] for key in sorted(records)])
+    return Timeline(sorted(stated), size, records)
 
 
 def _check_counts(stated: Counter[int], found: Counter[int]) -> None:

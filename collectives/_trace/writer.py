@@ -3,9 +3,11 @@
 import json
 import os
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import BinaryIO
 
+from collectives._files import is_stream, write_file
 from collectives._trace.records import FORMAT, VERSION, Record
 from collectives._trace.tracks import events_of
 
@@ -28,32 +30,34 @@ def write_trace(
         for rank in sorted(records)
         for event in events_of(rank, records[rank], now)
     ]
-    if job is None:
-        with open(path, "wb") as file:
-            _write(file, opening, lines)
+    if job is None or is_stream(path):
+        write_file(path, opening, _BETWEEN_EVENTS.join(lines), _ENDING)
         return
+    with _locked(path) as file:
+        kept = _events_of_others(file, opening, records.keys())
+        write_file(path, opening, _BETWEEN_EVENTS.join(kept + lines), _ENDING)
+
+
+@contextmanager
+def _locked(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
+    """The file at `path`, which no other rank replaces during the block."""
     import fcntl
 
-    with open(path, "a+b") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)  # until it is closed
-        _merge(file, opening, lines, records.keys())
+    while True:
+        with open(path, "a+b") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)  # until it is closed
+            if os.path.samestat(os.fstat(file.fileno()), os.stat(path)):
+                yield file
+                return
+            # The rank that held the lock has put a new file in its place.
 
 
-def _merge(file: BinaryIO, opening: bytes, lines: list[bytes], ranks: Collection[int]) -> None:
+def _events_of_others(file: BinaryIO, opening: bytes, ranks: Collection[int]) -> list[bytes]:
     file.seek(0)
     found = file.read() if file.read(len(opening)) == opening else b""
-    own = tuple(b'{"rank":%d,' % rank for rank in ranks)
     if not found.endswith(_ENDING):
-        file.truncate(0)
-        _write(file, opening, lines)
-    elif any(prefix in found for prefix in own):
-        events = found.removesuffix(_ENDING).split(_BETWEEN_EVENTS)
-        file.truncate(0)
-        _write(file, opening, [line for line in events if not line.startswith(own)] + lines)
-    else:
-        file.truncate(file.tell() - len(_ENDING))
-        _write(file, _BETWEEN_EVENTS, lines)
-
-
-def _write(file: BinaryIO, opening: bytes, lines: list[bytes]) -> None:
-    file.writelines([opening, _BETWEEN_EVENTS.join(lines), _ENDING])
+        return []
+    found, own = found.removesuffix(_ENDING), tuple(b'{"rank":%d,' % rank for rank in ranks)
+    if not any(prefix in found for prefix in own):
+        return [found] if found else []
+    return [line for line in found.split(_BETWEEN_EVENTS) if not line.startswith(own)]

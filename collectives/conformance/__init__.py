@@ -6,6 +6,7 @@ if the backend is wrong. Four ranks are enough to exercise every check fully.
 
 from collections.abc import Callable
 
+from collectives._diagnostics.format import add_note
 from collectives.communicator import Communicator
 from collectives.conformance import buffers, groups, moves, order, reductions
 
@@ -25,5 +26,5 @@ def run(comm: Communicator) -> None:
         try:
             check(comm)
         except Exception as error:
-            error.add_note(f"In {check.__name__}, on rank {comm.rank} of {comm.size}.")
+            add_note(error, f"In {check.__name__}, on rank {comm.rank} of {comm.size}.")
             raise

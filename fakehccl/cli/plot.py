@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import io
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from collectives._files import write_file
 from collectives.errors import UnsupportedError
 from fakehccl.cli.output import check_output
 
@@ -29,3 +31,9 @@ def new_figure(width: float, height: float) -> Figure:
     from matplotlib.figure import Figure
 
     return Figure((width, height), dpi=120, layout="constrained")
+
+
+def save_figure(figure: Figure, path: str) -> None:
+    drawn = io.BytesIO()
+    figure.savefig(drawn, format=Path(path).suffix[1:].lower())
+    write_file(path, drawn.getvalue())

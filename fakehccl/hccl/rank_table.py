@@ -7,9 +7,9 @@ import operator
 import os
 import warnings
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
+from collectives._files import write_file
 from fakehccl.hccl.table_forms import Device, read_table
 from fakehccl.hccl.table_json import RankTableError, read_json
 
@@ -102,7 +102,7 @@ class RankTable:
                 {"super_pod_id": pod, "server_list": [{"server_id": server} for server in servers]}
                 for pod, servers in self.super_pods.items()
             ]
-        Path(path).write_text(json.dumps(document, indent=2) + "\n", encoding="utf-8")
+        write_file(path, json.dumps(document, indent=2).encode(), b"\n")
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, RankTable):

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import itertools
 import time
 import tracemalloc
 from unittest import mock
@@ -237,3 +238,26 @@ def move_more_than_2_to_the_31(comm):
 def test_a_message_of_more_than_2_to_the_31_elements_arrives_whole():
     assert on_mpi(move_more_than_2_to_the_31, 2) == [[True, True]] * 2
     assert fakehccl.run(move_more_than_2_to_the_31, 2) == [[True, True]] * 2
+
+
+def longdouble_bytes(comm):
+    found = []
+    for dtype, length in itertools.product([np.longdouble, np.clongdouble], [2, 40_000]):
+        x = np.full(length, comm.rank + 1, dtype)
+        x.view(np.uint8).reshape(-1, 16)[:, 10:] = 0xA0 + comm.rank
+        results = [
+            comm.all_reduce(x),
+            comm.all_reduce(x, "avg", out=x.copy()),
+            comm.ireduce_scatter(x).wait(),
+            comm.all_gather(x),
+            comm.sendrecv(x, 1 - comm.rank, 1 - comm.rank),
+        ]
+        found += [(r[0].real, r.view(np.uint8).reshape(-1, 16)[:, 10:].any()) for r in results]
+    return found
+
+
+def test_results_of_longdouble_carry_no_stray_bytes():
+    has_padding = np.finfo(np.longdouble).nmant == 63  # elsewhere those bytes are the value's
+    for by_rank in (on_mpi(longdouble_bytes, 2), fakehccl.run(longdouble_bytes, 2)):
+        for rank, found in enumerate(by_rank if has_padding else ()):
+            assert found == [(value, False) for value in (3, 1.5, 3, 1, 2 - rank)] * 4

@@ -7,10 +7,14 @@ broadcasts 100 to rank 0, while rank 1 leaves one receive unfinished and fails i
 import gzip
 import json
 import os
+import threading
+import tracemalloc
 
 import pytest
 
+from collectives._trace import reader, stream
 from collectives._trace.reader import MOST_BYTES, read_trace
+from collectives._trace.writer import write_trace
 from tests.timeline.files import SAMPLE
 
 TEXT = SAMPLE.read_text()
@@ -170,3 +174,56 @@ def test_a_file_that_cannot_be_read(path, refusal):
 def test_text_from_the_file_cannot_steer_the_terminal(path, summarise):
     edited(path, lambda _, call: call["args"].update(source="[red]\x1b[2J\n\ud800é"))
     assert "job.py:8 1 1,000 [red]\\x1b[2J\\n\\ud800é" in summarise(path)
+
+
+def test_the_limit_holds_on_a_pipe(path, monkeypatch):
+    def through_the_pipe():
+        writer = threading.Thread(target=path.write_text, args=[TEXT])
+        writer.start()
+        try:
+            return read_trace(path)
+        finally:
+            writer.join()
+
+    os.mkfifo(path)
+    monkeypatch.setattr(reader, "MOST_BYTES", len(TEXT))
+    assert through_the_pipe() == read_trace(SAMPLE)
+    monkeypatch.setattr(reader, "MOST_BYTES", len(TEXT) - 1)
+    with pytest.raises(ValueError, match="is larger than the limit"):
+        through_the_pipe()
+
+
+@pytest.mark.parametrize("size", [60, 61, 257, 1000])
+def test_it_does_not_matter_where_the_reads_end(path, monkeypatch, size):
+    whole = read_trace(SAMPLE)
+    monkeypatch.setattr(stream, "_BYTES_A_READ", size)
+    path.write_bytes(TEXT.encode("utf-16"))
+    assert read_trace(path) == whole
+    for text in (TEXT, TEXT.replace("\n", " ")):
+        broken = "?".join(text.rsplit('"dur"', 1))
+        with pytest.raises(json.JSONDecodeError) as expected:
+            json.loads(broken)
+        path.write_text(broken)
+        where = f"damaged at line {expected.value.lineno}, column {expected.value.colno}:"
+        with pytest.raises(ValueError, match=where):
+            read_trace(path)
+
+
+def test_a_later_version_explains_events_that_come_before_it(path, refusal):
+    about = {"format": "fakehccl-trace", "version": 2}
+    path.write_text(json.dumps({"traceEvents": [5, 6], "otherData": about}))
+    assert "has version 2" in refusal(path)
+
+
+def test_a_summary_needs_less_memory_than_the_file(path, summarise, monkeypatch):
+    monkeypatch.setattr(stream, "_BYTES_A_READ", 4096)
+    first = read_trace(SAMPLE).records[0]._replace(kind="all_to_all", blocking=True)
+    calls = [first._replace(number=n, call=f"all_to_all(int8[{n}])") for n in range(2000)]
+    write_trace(path, {rank: [call._replace(rank=rank) for call in calls] for rank in range(3)})
+    summarise(SAMPLE, "--chip", "910")  # imports
+    tracemalloc.start()
+    try:
+        assert summarise(path, "--chip", "910")[0].startswith("ranks 0-2: 6,000 calls")
+        assert tracemalloc.get_traced_memory()[1] < 0.9 * path.stat().st_size
+    finally:
+        tracemalloc.stop()

@@ -1,6 +1,7 @@
 """Shows measurements as they come: hccl_test's table, a progress bar, CSV and a plot."""
 
 import csv
+import io
 import math
 import sys
 from collections.abc import Iterator
@@ -11,9 +12,10 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from collectives._diagnostics.format import format_ranks
+from collectives._files import write_file
 from fakehccl.cli.bench.kinds import KINDS
 from fakehccl.cli.bench.measure import Measurement, Settings
-from fakehccl.cli.plot import new_figure
+from fakehccl.cli.plot import new_figure, save_figure
 from fakehccl.cli.units import format_bytes, format_seconds
 
 _TITLES = (
@@ -82,8 +84,9 @@ class BenchReport:
         self._progress.update(self._task, advance=1, description=self._next_case())
 
     def write_csv(self, path: str) -> None:
-        with open(path, "w", newline="", encoding="utf-8") as file:
-            csv.writer(file).writerows([Row._fields, *self.rows])
+        text = io.StringIO()
+        csv.writer(text).writerows([Row._fields, *self.rows])
+        write_file(path, text.getvalue().encode())
 
     def plot(self, path: str) -> None:
         figure = new_figure(10, 4)
@@ -108,7 +111,7 @@ class BenchReport:
             axes.set_xlabel("size")
             axes.grid(alpha=0.3)
         figure.suptitle(f"{self._settings.dtype} on {self._ranks()}")
-        figure.savefig(path)
+        save_figure(figure, path)
 
     def _row(self, found: Measurement) -> Row:
         kind, settings = KINDS[found.kind], self._settings

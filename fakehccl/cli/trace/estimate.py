@@ -1,7 +1,9 @@
 """Puts each call of a trace through the cost model."""
 
 import functools
-from collections import Counter, defaultdict
+import itertools
+from array import array
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -11,26 +13,30 @@ from collectives._trace.records import DONE, Record
 from collectives.call import POINT_TO_POINT
 from fakehccl.hccl.cost import CostModel
 
+_MOST_REMEMBERED = 4096
+
 
 def estimate(records: Sequence[Record], model: CostModel) -> list[float | None]:
     """Seconds for each record. None where the call did not complete, or has no formula."""
 
-    @functools.cache
+    @functools.lru_cache(maxsize=_MOST_REMEMBERED)
     def collective(kind: str, members: str, nbytes: int) -> float | None:
         return model.collective(kind, parse_members(members), nbytes)
 
-    exchanges = dict(_all_to_alls(records, model))
+    exchanges = array("d", bytes(8 * len(records)))
+    for position, time in _all_to_alls(records, model):
+        exchanges[position] = time
 
-    def seconds(record: Record) -> float | None:
+    def seconds(position: int, record: Record) -> float | None:
         if record.status != DONE:
             return None
         if record.kind in POINT_TO_POINT:
             return _messages(record, model)
         if record.kind == "all_to_all":
-            return exchanges[record.rank, record.number]
+            return exchanges[position]
         return collective(record.kind, record.members, record.buffer_bytes)
 
-    return [seconds(record) for record in records]
+    return [seconds(position, record) for position, record in enumerate(records)]
 
 
 def _messages(record: Record, model: CostModel) -> float:
@@ -42,31 +48,30 @@ def _messages(record: Record, model: CostModel) -> float:
     )
 
 
-def _all_to_alls(
-    records: Sequence[Record], model: CostModel
-) -> Iterator[tuple[tuple[int, int], float]]:
-    """Each step takes as long as its slowest message, so this needs all members' records."""
-    turns: Counter[tuple[int, str, int]] = Counter()
-    meetings: defaultdict[tuple[str, int, int], list[Record]] = defaultdict(list)
-    for record in records:
+def _all_to_alls(records: Sequence[Record], model: CostModel) -> Iterator[tuple[int, float]]:
+    """The position and time of each. A step lasts as long as its slowest member's message."""
+    groups: defaultdict[tuple[str, int], dict[int, array[int]]] = defaultdict(dict)
+    for position, record in enumerate(records):
         if record.kind == "all_to_all":
-            seat = record.rank, record.members, record.group
-            meetings[record.members, record.group, turns[seat]].append(record)
-            turns[seat] += 1
+            by_rank = groups[record.members, record.group]
+            by_rank.setdefault(record.rank, array("q")).append(position)
 
-    @functools.cache
+    @functools.lru_cache(maxsize=_MOST_REMEMBERED)
     def if_even(members: str, received: int) -> float:
         ranks = parse_members(members)
         share = received // max(len(ranks) - 1, 1)
         return model.all_to_all(ranks, np.broadcast_to(share, (len(ranks), len(ranks))))
 
-    for (members, _, _), meeting in meetings.items():
-        received = meeting[0].received_bytes
-        if all(r.senders is None and r.received_bytes == received for r in meeting):
-            seconds = if_even(members, received)
-        else:
-            seconds = _if_uneven(parse_members(members), meeting, model)
-        yield from (((record.rank, record.number), seconds) for record in meeting)
+    for (members, _), by_rank in groups.items():
+        for row in itertools.zip_longest(*by_rank.values()):
+            positions = [position for position in row if position is not None]
+            meeting = [records[position] for position in positions]
+            received = meeting[0].received_bytes
+            if all(r.senders is None and r.received_bytes == received for r in meeting):
+                seconds = if_even(members, received)
+            else:
+                seconds = _if_uneven(parse_members(members), meeting, model)
+            yield from ((position, seconds) for position in positions)
 
 
 def _if_uneven(members: tuple[int, ...], meeting: list[Record], model: CostModel) -> float:

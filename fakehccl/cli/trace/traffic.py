@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from collectives._trace.members import parse_members
 from collectives._trace.reader import Timeline
-from fakehccl.cli.plot import new_figure
+from fakehccl.cli.plot import new_figure, save_figure
 from fakehccl.cli.units import format_bytes
 
 _MOST_CELLS = 256
@@ -69,4 +69,4 @@ def plot_traffic(timeline: Timeline, path: str) -> None:
             colour = "white" if is_dark[row, column] else "black"
             label = format_bytes(sent[row, column])
             axes.text(column, row, label, color=colour, ha="center", va="center", fontsize=8)
-    figure.savefig(path)
+    save_figure(figure, path)
