@@ -89,7 +89,7 @@ def from_mpi4py(
 def to_mpi4py(comm: Communicator) -> MPI.Intracomm:
     """An mpi4py communicator with the same ranks, whose messages never match those of `comm`.
 
-    `comm.close()` does not free it. It waits for no other rank, unless a member had over 500
+    `comm.close()` does not free it. It waits for no other rank, unless a member had over 512
     groups open when `comm` was made: then every member must call it.
     """
     if not isinstance(comm, Communicator):
