@@ -109,8 +109,19 @@ def at_scale() -> list[Figure]:
     ]
 
 
+def whole_group() -> Figure:
+    group, barrier = median_seconds(
+        lambda: fakehccl.run(
+            lambda comm: comm.group(range(comm.size)).close(), 16_384, engine="greenlet"
+        ),
+        lambda: fakehccl.run(Communicator.barrier, 16_384, engine="greenlet"),
+        rounds=3,
+    )
+    return Figure("16,384 ranks make a group of all", group / barrier, "x a barrier", 2.0)
+
+
 def measure() -> list[Figure]:
-    return [*at_scale(), against_numpy(), *against_torch()]
+    return [*at_scale(), whole_group(), against_numpy(), *against_torch()]
 
 
 if __name__ == "__main__":

@@ -51,23 +51,44 @@ def as_rank(value: Any, name: str, size: int) -> int:
 
 
 def as_members(values: Any, rank: int, size: int) -> tuple[int, ...]:
-    ranks = _shared_members(as_integers(values, "ranks"), size)
-    if rank not in ranks:
+    is_range = type(values) is range
+    ranks = _shared_members(values if is_range else as_integers(values, "ranks"), size)
+    if rank not in (values if is_range else ranks):
         raise ValueError(
             f"ranks={format_numbers(ranks)} lacks the caller, rank {rank}; only members call group"
         )
     return ranks
 
 
+class _Span(tuple[int, ...]):
+    """The members of a range, with `hash` and `index` in constant time.
+
+    Every emulated member uses both, so with a plain tuple a group would cost its size squared.
+    """
+
+    def __init__(self, ranks: range) -> None:
+        self._ranks, self._hash = ranks, super().__hash__()
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def index(self, value: Any, *bounds: Any) -> int:
+        return super().index(value, *bounds) if bounds else self._ranks.index(value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _shared_members, (self._ranks, max(self._ranks[0], self._ranks[-1]) + 1)
+
+
 # Emulated members then hold one tuple between them, and not a copy each while they wait.
 @functools.lru_cache(maxsize=256)
-def _shared_members(ranks: tuple[int, ...], size: int) -> tuple[int, ...]:
-    if ranks and not 0 <= min(ranks) <= max(ranks) < size:
+def _shared_members(ranks: tuple[int, ...] | range, size: int) -> tuple[int, ...]:
+    extremes = (*ranks[:1], *ranks[-1:]) if isinstance(ranks, range) else ranks
+    if ranks and not 0 <= min(extremes) <= max(extremes) < size:
         problem = f"is not within this communicator of size {size}; use 0 to {size - 1}"
     elif len(set(ranks)) < len(ranks):
         problem = "names a rank twice; list each member once"
     else:
-        return ranks
+        return _Span(ranks) if isinstance(ranks, range) else ranks
     raise ValueError(f"ranks={format_numbers(ranks)} {problem}")
 
 

@@ -57,6 +57,8 @@ def _flatten(value: Any) -> Any:
         return value
     if isinstance(value, np.integer):
         return int(value)
+    if isinstance(value, tuple) and not hasattr(value, "_fields"):
+        return _flatten(tuple(value))
     if isinstance(value, dict):
         return ["dict", *(_flatten(part) for item in value.items() for part in item)]
     if isinstance(value, bytes | bytearray):

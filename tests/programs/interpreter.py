@@ -9,8 +9,11 @@ from tests.programs import arrays
 from tests.programs.generator import Wait
 
 
-def interpret(comm, script, *, is_ordered=True):
-    """Gives a line for each thing that was wrong. An entry may also be a function of the calls."""
+def interpret(comm, script, *, is_ordered=True, on_array=None):
+    """Gives a line for each thing that was wrong. An entry may also be a function of the calls.
+
+    `on_array` sees each result that is an array.
+    """
     comms, calls, complaints = {None: comm}, {}, []
     for entry in script:
         if callable(entry):
@@ -29,6 +32,8 @@ def interpret(comm, script, *, is_ordered=True):
         if isinstance(result, collectives.Communicator):
             comms[entry.step] = result
             result = result.world_ranks if result.world_ranks[result.rank] == comm.rank else "?"
+        if on_array is not None and isinstance(result, np.ndarray):
+            on_array(result)
         complaints += [f"{call.action}: {text}" for text in call.check(result, is_ordered)]
     for name in comms.keys() - {None}:
         comms[name].close()

@@ -1,0 +1,78 @@
+"""Random programs, right and faulty, get equal bits and equal verdicts wherever they run."""
+
+import hashlib
+
+import numpy as np
+import pytest
+
+from collectives import PeerLostError
+from tests.corpus.outcomes import outcomes_on_fake, outcomes_on_mpi
+from tests.programs.generator import random_program
+from tests.programs.interpreter import interpret
+from tests.programs.mutation import MUTATIONS, mutate
+from tests.programs.test_mutation import check_outcomes
+
+pytestmark = pytest.mark.launches_mpi
+
+ENGINES = ["thread", "greenlet"]
+RIGHT_SEEDS = range(100, 112)
+FAULTY_SEEDS = range(100, 102)
+
+
+def bits_of(array):
+    """All the bytes, a longdouble's padding too. Only a NaN's sign and payload may differ."""
+    flat = np.array(array, array.dtype.newbyteorder("="), order="C").reshape(-1)
+    if flat.dtype.kind == "c":
+        flat = flat.view(flat.real.dtype)
+    with np.errstate(all="ignore"):
+        is_nan = flat != flat
+    raw = flat.view(np.uint8).reshape(-1, flat.itemsize)
+    return hashlib.sha256(raw[~is_nan].tobytes() + is_nan.tobytes()).hexdigest()
+
+
+def run_right(comm, seed):
+    script, bits = random_program(seed, comm.size)[comm.rank], []
+    return interpret(comm, script, on_array=lambda array: bits.append(bits_of(array))), bits
+
+
+def run_faulty(comm, mutation, seed):
+    return interpret(comm, mutate(mutation, seed, comm.size).scripts[comm.rank])
+
+
+def everywhere(jobs, size):
+    """For each job, its ranks' outcomes by where it ran. Each engine has another schedule."""
+    found = {name: {"mpi": ranks} for name, ranks in outcomes_on_mpi(jobs, size).items()}
+    for name, (program, args) in jobs.items():
+        for seed, engine in enumerate(ENGINES, args[-1]):
+            found[name][engine] = outcomes_on_fake(program, size, args, engine=engine, seed=seed)
+    return found
+
+
+def verdict(outcomes):
+    """The errors' types and headlines. Who hears of a peer's own error, and how, is up to timing."""
+    errors = [o for o in outcomes if isinstance(o, Exception) and type(o) is not PeerLostError]
+    headlines = {(type(error), str(error).partition("\n")[0]) for error in errors}
+    return {(kind, text) for kind, text in headlines if "was refused on" not in text}
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_right_programs_give_equal_bits(size):
+    jobs = {f"seed {seed}": (run_right, (seed,)) for seed in RIGHT_SEEDS}
+    for name, places in everywhere(jobs, size).items():
+        assert all(bits and not complaints for complaints, bits in places["mpi"]), name
+        assert places == dict.fromkeys(places, places["mpi"]), name
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_faulty_programs_get_equal_verdicts(size):
+    jobs = {
+        f"{mutation.__name__}, seed {seed}": (run_faulty, (mutation, seed))
+        for mutation in MUTATIONS
+        for seed in FAULTY_SEEDS
+    }
+    for name, places in everywhere(jobs, size).items():
+        mutant = mutate(*jobs[name][1], size)
+        for place, outcomes in places.items():
+            check_outcomes(mutant, outcomes, f"{name}, on {place}")
+        verdicts = {place: verdict(outcomes) for place, outcomes in places.items()}
+        assert verdicts == dict.fromkeys(places, verdicts["mpi"]), name
