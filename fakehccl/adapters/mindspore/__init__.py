@@ -39,7 +39,8 @@ def _patch() -> ExitStack:
 
     with ExitStack() as stack:
         try:
-            from fakehccl.adapters.mindspore import gradients, groups, operators, refusals
+            from fakehccl.adapters.mindspore import groups, refusals
+            from fakehccl.adapters.mindspore.eager import gradients, operators
 
             for owner, name, value in (
                 *groups.patches(),

@@ -17,9 +17,9 @@ from mindspore.ops.operations import _grad_ops, _inner_ops, comm_ops
 
 from collectives import Communicator, Work
 from fakehccl.adapters.mindspore import refusals
-from fakehccl.adapters.mindspore.gradients import refuse_in_gradient
+from fakehccl.adapters.mindspore.eager.gradients import refuse_in_gradient
 from fakehccl.adapters.mindspore.groups import hccl_name
-from fakehccl.adapters.mindspore.tensors import check_outputs, poisoned, to_array, to_tensor, write
+from fakehccl.adapters.mindspore.eager.tensors import check_outputs, poisoned, to_array, to_tensor, write
 from fakehccl.hccl import manage
 
 __tracebackhide__ = True

@@ -1,0 +1,1 @@
+"""Collectives with real values and gradients, in PyNative mode."""
