@@ -1,11 +1,21 @@
 """Stands in for `hccl_test.manage.api`, the stub that MindSpore's tests import."""
 
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import ModuleType
 
 from fakehccl import Hccl, manage
+from fakehccl.hccl import state
+
+
+def get_rank_size(group: str | None = None) -> int:
+    """As in `fakehccl.manage`, but a name of the compiler's, `<size>-<hash>`, gives its size."""
+    compiled = isinstance(group, str) and re.fullmatch(r"([1-9][0-9]*)-\w+", group)
+    if compiled and group not in state.current().groups:
+        return int(compiled[1])
+    return manage.get_rank_size(group)
 
 
 def _ignore_fusion_hint(*args: object, **kwargs: object) -> None:
@@ -23,6 +33,7 @@ def importable() -> Iterator[None]:
     vars(api).update(
         {name: getattr(manage, name) for name in manage.__all__},
         Hccl=Hccl,
+        get_rank_size=get_rank_size,
         set_fusion_strategy_by_idx=_ignore_fusion_hint,
         set_fusion_strategy_by_size=_ignore_fusion_hint,
     )

@@ -32,11 +32,12 @@ class Hccl:
 
     @property
     def rank_id(self) -> int:
-        return state.current().rank
+        caller = state.current()
+        return caller.rank_id if isinstance(caller, state.LoneRank) else caller.rank
 
     @rank_id.setter
     def rank_id(self, rank: int) -> None:
-        _lone_rank("rank_id").rank = at_least(0, rank, "rank_id")
+        _lone_rank("rank_id").rank_id = at_least(0, rank, "rank_id")
 
     @property
     def rank_size(self) -> int:

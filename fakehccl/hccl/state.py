@@ -30,6 +30,9 @@ __tracebackhide__ = True
 framework_size: Callable[[], int] | None = None
 """Gives the lone rank's size while `rank_size` is 1. Tests written for the old stub rely on it."""
 
+framework_rank: Callable[[], int] | None = None
+"""Likewise gives its rank while `rank_id` is 0."""
+
 
 @dataclass
 class Group:
@@ -73,7 +76,7 @@ class LoneRank:
 
     def __init__(self) -> None:
         self.groups: dict[str, Group] = {}
-        self.rank = 0
+        self.rank_id = 0
         self.rank_size = 1
         self.rank_table: RankTable | None = None
         self.chip: str | None = None
@@ -86,6 +89,10 @@ class LoneRank:
         if known is None or known[:2] != settings or access.is_closed(known[2]):
             known = self._world = (*settings, collectives.init(NAME))
         return known[2]
+
+    @property
+    def rank(self) -> int:
+        return self.rank_id or (framework_rank() if framework_rank else 0)
 
     @property
     def size(self) -> int:

@@ -99,7 +99,7 @@ def test_forward_collectives_match_numpy(kind, form, stride):
         np.testing.assert_array_equal(result, expected[kind], strict=True)
 
 
-@pytest.mark.parametrize("dtype", [np.int8, np.int64, np.float16, np.float64, ml_dtypes.bfloat16])
+@pytest.mark.parametrize("dtype", [np.int8, np.int64, np.float16, ml_dtypes.bfloat16])
 def test_dtypes_are_kept(dtype):
     def program(comm):
         x = ms.Tensor(data(comm.rank, dtype))

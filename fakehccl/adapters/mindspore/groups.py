@@ -1,9 +1,8 @@
 """Answers MindSpore's questions about ranks and groups from `fakehccl.manage`."""
 
-import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar
 
 from mindspore import runtime
 from mindspore.communication import _comm_helper, comm_func, management
@@ -12,22 +11,60 @@ from mindspore.mint.distributed import distributed
 from mindspore.ops.function import comm_func as ops_comm_func
 from mindspore.parallel._auto_parallel_context import auto_parallel_context
 
-from fakehccl.adapters.mindspore.refusals import Patch, refuse_while_compiling
+from collectives import Communicator
+from fakehccl.adapters import hccl_test
+from fakehccl.adapters.mindspore.mode import Patch, mode
 from fakehccl.hccl import manage, state
 
+__tracebackhide__ = True
 
-def check_engine() -> None:
-    """Replaced by a refusal while ranks share this process."""
+_T = TypeVar("_T")
+
+compiler_groups: dict[str, tuple[int, ...]] = {}
+"""The groups that the compiler has named. A name is a hash of the members, so it always holds."""
 
 
-def hccl_name(group: str) -> str:
+def ask(question: Callable[..., _T], *args: object) -> _T:
+    """Every use of a rank or group passes here. A compile, or ranks on threads, replace this."""
+    return question(*args)
+
+
+def _hccl_name(group: str) -> str:
     """The world's name follows the backend that `init` was given."""
-    check_engine()
     return manage.WORLD if group == _comm_helper.GlobalComm.WORLD_COMM_GROUP else group
+
+
+def communicator(group: str) -> Communicator:
+    return ask(manage.get_communicator, _hccl_name(group))
+
+
+def members_of(group: str) -> Sequence[int]:
+    return compiler_groups.get(group) or ask(manage.members_of, _hccl_name(group))
+
+
+def compiled_rank() -> int:
+    """The rank that a graph is compiled for. A test may have given `Hccl()` another."""
+    context = auto_parallel_context()
+    if context.get_global_rank_is_set():
+        return int(context.get_global_rank())
+    return ask(manage.get_rank_id)
+
+
+def rank_in(group: str) -> int:
+    if group in compiler_groups:
+        return compiler_groups[group].index(compiled_rank())
+    return ask(manage.get_rank_id, _hccl_name(group))
+
+
+def size_of(group: str) -> int:
+    return ask(hccl_test.get_rank_size, _hccl_name(group))
 
 
 class _Manager:
     """Takes the place of the C++ CollectiveManager, which every Python helper ends in."""
+
+    get_rank_id = staticmethod(rank_in)
+    get_group_size = staticmethod(size_of)
 
     def get_instance(self) -> "_Manager":
         return self
@@ -38,52 +75,49 @@ class _Manager:
     def wait_all_comm_init(self) -> bool:
         return True  # a group is ready when create_group returns
 
-    def get_rank_id(self, group: str) -> int:
-        refuse_while_compiling()
-        return manage.get_rank_id(hccl_name(group))
-
     def get_local_rank_id(self, group: str) -> int:
-        refuse_while_compiling()
-        return manage.get_local_rank_id(hccl_name(group))
-
-    def get_group_size(self, group: str) -> int:
-        refuse_while_compiling()
-        # The compiler makes groups out of Python's sight, and puts their size in their name.
-        compiled = re.fullmatch(r"([1-9][0-9]*)-[0-9]+", group)
-        if compiled and group not in state.current().groups:
-            return int(compiled[1])
-        return manage.get_rank_size(hccl_name(group))
+        return ask(manage.get_local_rank_id, _hccl_name(group))
 
     def get_local_group_size(self, group: str) -> int:
-        return manage.get_local_rank_size(hccl_name(group))
+        return ask(manage.get_local_rank_size, _hccl_name(group))
 
     def get_world_rank_from_group_rank(self, group: str, rank: int) -> int:
-        return manage.get_world_rank_from_group_rank(hccl_name(group), rank)
+        return ask(manage.get_world_rank_from_group_rank, _hccl_name(group), rank)
 
     def get_group_rank_from_world_rank(self, rank: int, group: str) -> int:
-        return manage.get_group_rank_from_world_rank(rank, hccl_name(group))
+        return ask(manage.get_group_rank_from_world_rank, rank, _hccl_name(group))
 
     def get_group_ranks(self, group: str) -> list[int]:
-        return list(manage.members_of(hccl_name(group)))
+        return list(members_of(group))
 
     def get_group_map(self) -> dict[str, list[int]]:
         return {name: self.get_group_ranks(name) for name in (manage.WORLD, *_OwnGroups(list))}
 
     def get_comm_name(self, group: str) -> str:
-        manage.members_of(hccl_name(group))
+        members_of(group)
         return group
 
     def create_group(self, group: str, ranks: list[int], options: object) -> bool:
-        check_engine()
-        manage.create_group(group, len(ranks), ranks)
+        # MindSpore numbers the members in rising order when it looks a peer up.
+        ask(manage.create_group, group, len(ranks), sorted(ranks))
         return True
 
     def destroy_group(self, group: str) -> None:
-        manage.destroy_group(group)
+        ask(manage.destroy_group, group)
+
+
+class _AnyOrder(list[int]):
+    """A group's members. MindSpore compares them with the list of a repeated `create_group`."""
+
+    def __ne__(self, other: object) -> bool:
+        return not isinstance(other, list) or sorted(other) != sorted(self)
 
 
 class _OwnGroups(Mapping[str, Any]):
-    """MindSpore's record of the groups of its process, made a view of the running rank's."""
+    """MindSpore's record of the groups of its process, made a view of the current rank's.
+
+    One process may pose as many ranks in turn, by `Hccl()` or dry runs.
+    """
 
     def __init__(self, present: Callable[[tuple[int, ...]], Any]) -> None:
         self._present = present
@@ -112,7 +146,7 @@ class _OwnGroups(Mapping[str, Any]):
 
 
 class _NeverHits(dict[str, int]):
-    """For a cache of ranks or sizes, which would give one rank's answer to the next."""
+    """For a cache of ranks or sizes, which would give one lone rank's answer to the next."""
 
     def __contains__(self, key: object) -> bool:
         return False
@@ -123,22 +157,27 @@ def _device_num() -> int:
     return int(context.get_device_num()) if context.get_device_num_is_set() else 1
 
 
+def _global_rank() -> int:
+    return int(auto_parallel_context().get_global_rank()) if mode.compiles else 0
+
+
 def _nothing(*args: object) -> None:
     """For set-up and shutdown of hardware that is not there."""
 
 
 def patches() -> Iterator[Patch]:
     yield state, "framework_size", _device_num
+    yield state, "framework_rank", _global_rank
     for module in (_comm_helper, ops_comm_func):
         yield module, "CollectiveManager", _Manager()
-    compiler_groups = SimpleNamespace(hccl_groups=_nothing, set_hccl_groups=_nothing)
-    yield _comm_helper, "ParallelCommManager", SimpleNamespace(get_instance=lambda: compiler_groups)
+    no_reuse = SimpleNamespace(hccl_groups=_nothing, set_hccl_groups=_nothing)
+    yield _comm_helper, "ParallelCommManager", SimpleNamespace(get_instance=lambda: no_reuse)
     # MindSpore's own hook for a stub misses local sizes and members, and garbles destroy_group.
     yield _comm_helper, "_HCCL_TEST_AVAILABLE", False
     yield _comm_helper.GlobalComm, "INITED", True
     yield _comm_helper.GlobalComm, "BACKEND", "hccl"
     yield _comm_helper.GlobalComm, "WORLD_COMM_GROUP", manage.WORLD
-    yield _comm_helper._ExistingGroup, "ITEMS", _OwnGroups(list)
+    yield _comm_helper._ExistingGroup, "ITEMS", _OwnGroups(_AnyOrder)
     positions = _OwnGroups(lambda members: {rank: i for i, rank in enumerate(members)})
     yield _comm_helper._ExistingGroup, "GROUP_RANKS", positions
     for module, prefix in ((comm_func, "GROPU"), (ops_comm_func, "GROPU"), (distributed, "GROUP")):

@@ -1,7 +1,7 @@
 """What the MindSpore adapter does at each point in a rank's life."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import NoReturn
 from unittest import mock
 
@@ -9,6 +9,7 @@ from mindspore.communication import _comm_helper, management
 
 from collectives.errors import UnsupportedError
 from fakehccl.adapters.mindspore import groups, swap_in
+from fakehccl.adapters.mindspore.mode import mode
 from fakehccl.adapters.mindspore.settings import current_settings
 from fakehccl.adapters.registry import Hooks, Host
 
@@ -23,8 +24,10 @@ def _refuse(*args: object, **kwargs: object) -> NoReturn:
 
 
 class _MindSporeHooks(Hooks):
-    def serve(self, host: Host) -> AbstractContextManager[object]:
-        return swap_in()
+    @contextmanager
+    def serve(self, host: Host) -> Iterator[None]:
+        with swap_in(), mock.patch.object(mode, "say", host.say):
+            yield
 
     @contextmanager
     def refuse_threads(self) -> Iterator[None]:
@@ -33,7 +36,7 @@ class _MindSporeHooks(Hooks):
             for owner, name in (
                 (management, "_host_distribute"),
                 (_comm_helper, "_check_bypass_rank_id_and_size"),
-                (groups, "check_engine"),
+                (groups, "ask"),
             ):
                 stack.enter_context(mock.patch.object(owner, name, _refuse))
             yield

@@ -1,71 +1,54 @@
 """Refuses what would crash MindSpore's CPU build, or give wrong values in silence."""
 
-import traceback
-from collections.abc import Callable, Iterator
-from functools import partial
+import functools
+import inspect
+from collections.abc import Iterator
 from typing import Any, NoReturn
 
 from mindspore import ops
-from mindspore.communication import management
-from mindspore.graph import api, jit_trace
-from mindspore.graph._utils.pijit_context import PIJitCaptureContext
 from mindspore.mint.distributed import distributed
+from mindspore.mint.nn.layer import _functions
 from mindspore.ops import functional_overload
+from mindspore.ops.auto_generate import gen_ops_prim
 from mindspore.ops.function import comm_func
+from mindspore.ops.operations import _grad_ops, _inner_ops, comm_ops
 
 from collectives.errors import UnsupportedError
+from fakehccl.adapters.mindspore.mode import Patch
 
 __tracebackhide__ = True
 
-Patch = tuple[Any, str, Any]
-"""An object, the name of its attribute, and the new value."""
-
-_QUESTION = "a question about ranks or sizes"
-
-_COMPILER_CODE = {api._JitExecutor.compile.__code__, api._CellGraphExecutor.compile.__code__}
-
-
-def refuse_while_compiling() -> None:
-    """One rank's answer would be compiled into a graph that all ranks share."""
-    if any(frame.f_code in _COMPILER_CODE for frame, _ in traceback.walk_stack(None)):
-        _refuse_in_graph(_QUESTION)
+_COMMUNICATING_PREFIXES = ("DistComm", "InnerComm", "MoeDistribute", "PutMem", "Signal")
+_COMMUNICATING_NAMES = (
+    *("AllGatherMatmul", "MatmulReduceScatter", "MatmulAllReduceAddRmsNorm"),
+    *("CreateSymmetricMemory", "GetMem"),
+)
 
 
-def refuse_clone(primitive: Any) -> NoReturn:
-    """The compiler never calls a primitive, but it clones any that has `__setattr_flag__`."""
-    _refuse_in_graph(primitive.name)
+@functools.cache
+def communicating_primitives() -> list[Any]:
+    """Every primitive that talks to other ranks."""
+    found = [_inner_ops.SyncBatchNorm, _functions.AllReduce, _functions.AllGather]
+    found += [_grad_ops.SyncBatchNormGrad, _grad_ops.NeighborExchangeV2Grad]
+    for _, primitive in inspect.getmembers(comm_ops, inspect.isclass):
+        if issubclass(primitive, ops.Primitive):
+            parameters = inspect.signature(primitive.__init__).parameters
+            found += [primitive] if "group" in parameters else []
+    for name, primitive in inspect.getmembers(gen_ops_prim, inspect.isclass):
+        if name.startswith(_COMMUNICATING_PREFIXES) or name in _COMMUNICATING_NAMES:
+            found.append(primitive)
+    return found
 
 
-def _refuse_in_graph(what: str) -> NoReturn:
+def _refuse_primitive(primitive: Any, *args: object, **kwargs: object) -> NoReturn:
+    _refuse(primitive.name)
+
+
+def _refuse(name: str, /, *args: object, **kwargs: object) -> NoReturn:
     raise UnsupportedError(
-        f"fakehccl cannot serve {what} under ms.jit or GRAPH_MODE: "
-        "call it in PyNative mode, outside the compiled function"
-    )
-
-
-def refuse_unserved(primitive: Any, *args: object, **kwargs: object) -> NoReturn:
-    _refuse_unserved(primitive.name)
-
-
-def _refuse_unserved(name: str, /, *args: object, **kwargs: object) -> NoReturn:
-    raise UnsupportedError(
-        f"fakehccl does not serve MindSpore's {name}. It serves all-reduce, all-gather, "
-        "reduce-scatter, broadcast and barrier; for other calls, pass tensor.asnumpy() to "
-        "fakehccl.manage.get_communicator(group)"
-    )
-
-
-def _outside_graphs(function: Callable[..., Any]) -> Any:
-    """Make `function` a primitive, so that the compiler meets our refusal and not its source."""
-    members = {"__call__": staticmethod(function), "__setattr_flag__": True, "_clone": refuse_clone}
-    return type("Question", (ops.Primitive,), members)(_QUESTION)
-
-
-def _refuse_capture(*args: object, **kwargs: object) -> NoReturn:
-    # An error in the middle of a trace aborts the process at exit, so refuse before it starts.
-    raise UnsupportedError(
-        'fakehccl cannot serve ms.jit with capture_mode "trace" or "bytecode": leave that '
-        "argument out, and keep collectives outside ms.jit"
+        f"fakehccl does not serve MindSpore's {name}. Write it with the plain collectives of "
+        "mindspore.ops, such as AllGather, ReduceScatter, AllReduce and AlltoAllV, which have "
+        "values and gradients here"
     )
 
 
@@ -77,15 +60,11 @@ def _refuse_store(*args: object, **kwargs: object) -> NoReturn:
 
 
 def patches() -> Iterator[Patch]:
-    yield jit_trace, "_jit_trace_begin", _refuse_capture
-    yield PIJitCaptureContext, "__enter__", _refuse_capture
+    """Those that we serve are patched again afterwards."""
+    for primitive in communicating_primitives():
+        yield primitive, "__call__", _refuse_primitive
     for module in (comm_func, distributed):
         yield module, "TCPStoreClient", _refuse_store
-    for module in (management, distributed):
-        for name in ("_get_rank_helper", "_get_size_helper"):
-            yield module, name, _outside_graphs(getattr(module, name))
-    for name in ("_get_local_rank_helper", "_get_local_size_helper"):
-        yield management, name, _outside_graphs(getattr(management, name))
     # These two go straight to C++, past their primitives.
     for name in ("all_gather_matmul", "matmul_reduce_scatter"):
-        yield functional_overload, f"_{name}_instance", partial(_refuse_unserved, name)
+        yield functional_overload, f"_{name}_instance", functools.partial(_refuse, name)

@@ -13,6 +13,8 @@ from mindspore.parallel._auto_parallel_context import (
     auto_parallel_context,
 )
 
+from fakehccl.adapters.mindspore.mode import mode
+
 seed: Any = import_module("mindspore.common.seed")  # a function has taken the module's name
 
 # Each rank has its own device, and the mode has a copy in Python.
@@ -27,7 +29,9 @@ _ALWAYS = (
 
 @dataclass(frozen=True)
 class Settings:
-    mode: int
+    compiles: bool
+    device: str
+    execution_mode: int
     parameters: dict[str, Any]
     parallel: dict[str, Any]
     global_seed: int | None
@@ -38,7 +42,8 @@ class Settings:
     def apply(self) -> None:
         """Run no operator: the process may still have to fork."""
         handle = context._context()
-        handle.set_mode(self.mode)
+        handle.set_mode(self.execution_mode)
+        mode.compiles, mode.device = self.compiles, self.device
         for name, value in self.parameters.items():
             if handle.get_param(parameter := ms_ctx_param.__members__[name]) != value:
                 handle.set_param(parameter, value)
@@ -59,7 +64,9 @@ def current_settings() -> Settings:
     chosen = [name for name in _ONLY_IF_SET if getattr(parallel, f"get_{name}_is_set")()]
     generator_seed, offset = (int(parameter.asnumpy()) for parameter in _generator_parameters())
     return Settings(
-        mode=handle.get_mode(),
+        compiles=mode.compiles,
+        device=mode.device,
+        execution_mode=handle.get_mode(),
         parameters={
             name: handle.get_param(parameter)
             for name, parameter in ms_ctx_param.__members__.items()

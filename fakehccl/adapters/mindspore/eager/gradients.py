@@ -1,77 +1,134 @@
-"""Keeps collectives out of MindSpore's autograd, which would give them a gradient of zero."""
+"""Puts collectives into MindSpore's autograd, with the gradients that MindSpore gives them.
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+These follow `ops/_grad_experimental/grad_comm_ops.py` in the wheel, also where that departs from
+the mathematics: a broadcast hands each rank its own gradient back, unreduced.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
+from unittest import mock
 
-from mindspore import nn
-from mindspore.graph import api
-from mindspore.ops.composite import base
-from mindspore.ops.function.grad import grad_func
+import numpy as np
+from mindspore import Tensor, ops
+from mindspore.common._grad_function import _Function
+from mindspore.graph.api import _pynative_executor
 
+from collectives._calls.arrays import Array
 from collectives.errors import UnsupportedError
-from fakehccl.adapters.mindspore.refusals import Patch
+from fakehccl.adapters.mindspore import groups
+from fakehccl.adapters.mindspore.eager.tensors import to_array, to_tensor
+from fakehccl.adapters.mindspore.requests import Request, request
 
 __tracebackhide__ = True
 
-# MindSpore has one recorder for the process, so its own flag cannot tell ranks apart.
-_is_recording: ContextVar[bool] = ContextVar("is_recording", default=False)
-_is_recorder_taken = False
+
+def is_recorded(tensor: Any) -> bool:
+    """Whether MindSpore is taking a gradient that may pass through `tensor`."""
+    is_recording = _pynative_executor.requires_grad()
+    return bool(is_recording and isinstance(tensor, Tensor) and tensor._requires_grad)
 
 
-def refuse_in_gradient(name: str) -> None:
-    if _is_recording.get():
+def refuse_recorded(name: str, tensors: Iterable[Any]) -> None:
+    if any(map(is_recorded, tensors)):
         raise UnsupportedError(
-            f"{name} was called while MindSpore takes a gradient (ms.grad, value_and_grad or a "
-            "Cell with set_grad). fakehccl cannot differentiate a collective: take each rank's "
-            "gradients first, then reduce them"
+            f"MindSpore defines no gradient for {name}, and one of its tensors needs one. Use the "
+            "operator of mindspore.ops, such as ops.AllReduce or ops.AlltoAllV, which has a "
+            "gradient, or call this from a Cell that has a bprop. For a value that is only "
+            "logged, pass ops.stop_gradient(x).copy()"
         )
 
 
-@contextmanager
-def _recording() -> Iterator[None]:
-    global _is_recorder_taken
-    if _is_recording.get():
-        yield
-        return
-    if _is_recorder_taken:
-        raise UnsupportedError(
-            "another rank waits for its peers in the middle of a gradient, and MindSpore can take "
-            "only one at a time: move every communicator call out of the differentiated function"
-        )
-    outer, _is_recorder_taken = _is_recording.set(True), True
-    try:
-        yield
-    except BaseException:
-        # Left to itself it goes on recording, and later in-place updates fail on every rank.
-        api._pynative_executor.clear_res()
-        api._pynative_executor.set_grad_flag(False)
-        raise
-    finally:
-        _is_recording.reset(outer)
-        _is_recorder_taken = False
+def _forward(context: Any, output: Any, backward: Callable[[Any], Any], *inputs: Any) -> Any:
+    context.gradients = backward
+    return output()
 
 
-def patches() -> Iterator[Patch]:
-    run_forward, call_cell = base._pynative_func_grad_forward, nn.Cell._complex_call
+def _backward(context: Any, gradient: Any) -> Any:
+    return None, None, *context.gradients(gradient)
 
-    def forward(fn: Any, /, *args: object, **kwargs: object) -> Any:
-        required_grad = isinstance(fn, nn.Cell) and fn.requires_grad
-        try:
-            with _recording():
-                return run_forward(fn, *args, **kwargs)
-        finally:
-            if isinstance(fn, nn.Cell):
-                fn.requires_grad = required_grad
 
-    def call(cell: Any, /, *args: object, **kwargs: object) -> Any:
-        if not cell.requires_grad:
-            return call_cell(cell, *args, **kwargs)
-        with _recording():
-            return call_cell(cell, *args, **kwargs)
+_Edge: Any = type(
+    "Collective",
+    (_Function,),
+    {"forward": staticmethod(_forward), "backward": staticmethod(_backward)},
+)
 
-    for module in (base, grad_func):
-        yield module, "_pynative_func_grad_forward", forward
-    yield nn.Cell, "_complex_call", call
-    yield api._PyNativeExecutor, "grad", _recording()(api._PyNativeExecutor.grad)
+
+def attach(output: Any, x: Any, made_by: Request, attributes: Mapping[str, Any]) -> Any:
+    """Give `output`, recorded as what the call made of `x`."""
+    if not is_recorded(x):
+        return output
+
+    def backward(gradient: Any) -> tuple[Any]:
+        if _pynative_executor.requires_grad():
+            raise UnsupportedError("fakehccl cannot take a second derivative through a collective")
+        dx = _gradient(made_by, attributes, to_array(x), to_array(output), to_array(gradient))
+        return (to_tensor(np.reshape(dx, x.shape)),)
+
+    return _Edge.apply(lambda: output, backward, x)
+
+
+def _gradient(call: Request, attributes: Mapping[str, Any], x: Array, y: Array, dy: Array) -> Any:
+    options = call.options
+    op, root = options.get("op"), options.get("root")
+    group = attributes.get("group_back", call.group)
+
+    def run(kind: str, data: Array, **options: object) -> Any:
+        return request(kind, group, **options).run(groups.communicator(group), data)
+
+    def is_root() -> bool:
+        return groups.rank_in(group) == root
+
+    if call.is_flat:
+        dy = dy.ravel()
+    match call.kind:
+        case "all_reduce" if op in ("sum", "avg"):
+            return run("all_reduce", dy, op=op)
+        case "all_reduce" if op == "prod":
+            with np.errstate(all="ignore"):
+                return run("all_reduce", dy * y) / x
+        case "all_reduce":
+            return run("all_reduce", dy) * (x == y).astype(dy.dtype)
+        case "all_gather":
+            dx = run("reduce_scatter", dy, **options)
+            is_mean = attributes.get("mean_flag")
+            return dx * dy.dtype.type(1 / groups.size_of(group)) if is_mean else dx
+        case "reduce_scatter":
+            if op != "sum":
+                raise RuntimeError(f"MindSpore has no gradient for ReduceScatter with op={op!r}")
+            return run("all_gather", dy, sizes=options.get("sizes"))
+        case "broadcast":
+            return dy
+        case "reduce":
+            return run("broadcast", dy if is_root() else x, root=root)
+        case "gather":
+            whole = np.empty((len(x) * groups.size_of(group), *x.shape[1:]), x.dtype)
+            return run("scatter", dy if is_root() else whole, root=root)
+        case "scatter":
+            dx = run("gather", dy, root=root)
+            return dx if is_root() else np.zeros_like(x)
+        case "all_to_all" if call.is_flat:
+            sent, received = options["recv_sizes"], options["send_sizes"]
+            return run("all_to_all", dy[: sum(sent)], send_sizes=sent, recv_sizes=received)
+        case "all_to_all":
+            axes = {"split_axis": options["concat_axis"], "concat_axis": options["split_axis"]}
+            return run("all_to_all", dy, **axes)
+        case "send":
+            return run("recv", x, src=options["dst"], tag=options["tag"])
+        case _:
+            run("send", dy, dst=options["src"], tag=options["tag"])
+            return np.zeros_like(x)
+
+
+def keeping_dependencies() -> AbstractContextManager[object]:
+    """In a graph, `depend(y, send(x))` receives x's gradient. PyNative mode would drop the send."""
+    depend = ops.Depend.__call__
+
+    def call(self: Any, value: Any, needed: Any) -> Any:
+        if not (isinstance(value, Tensor) and is_recorded(needed)):
+            return depend(self, value, needed)
+        zeros = to_tensor(np.zeros_like(to_array(needed)))
+        return _Edge.apply(value.copy, lambda gradient: (gradient, zeros), value, needed)
+
+    return mock.patch.object(ops.Depend, "__call__", call)

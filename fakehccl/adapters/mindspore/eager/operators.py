@@ -1,199 +1,177 @@
-"""MindSpore's collective primitives, run on a `Communicator`.
+"""The collectives that give a new tensor, and have a gradient.
 
-`ops`, `ops.communication`, `communication.comm_func` and `mint.distributed` all end in these
-classes, so patching them also reaches functions and operators that a user imported earlier.
+They are the operators of `mindspore.ops`, and the primitives behind `communication.comm_func`.
+Patching their classes also reaches functions and operators that a user imported earlier.
 """
 
-import inspect
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from mindspore import nn, ops
+from mindspore import Tensor
+from mindspore.common.dtype import _dtype_to_nptype
 from mindspore.mint.nn.layer import _functions
 from mindspore.ops.auto_generate import gen_ops_prim
-from mindspore.ops.operations import _grad_ops, _inner_ops, comm_ops
+from mindspore.ops.operations import comm_ops
 
 from collectives import Communicator, Work
-from fakehccl.adapters.mindspore import refusals
-from fakehccl.adapters.mindspore.eager.gradients import refuse_in_gradient
-from fakehccl.adapters.mindspore.groups import hccl_name
-from fakehccl.adapters.mindspore.eager.tensors import check_outputs, poisoned, to_array, to_tensor, write
-from fakehccl.hccl import manage
+from collectives._calls.arrays import Array
+from fakehccl.adapters.mindspore import groups, requests
+from fakehccl.adapters.mindspore.eager import gradients
+from fakehccl.adapters.mindspore.eager.tensors import poisoned, to_array, to_tensor, write
+from fakehccl.adapters.mindspore.mode import Patch
+from fakehccl.adapters.mindspore.requests import Request
 
 __tracebackhide__ = True
 
-_COMMUNICATING_PREFIXES = ("DistComm", "InnerComm", "MoeDistribute", "PutMem", "Signal")
-_COMMUNICATING_NAMES = (
-    *("AllGatherMatmul", "MatmulReduceScatter", "MatmulAllReduceAddRmsNorm"),
-    *("CreateSymmetricMemory", "GetMem"),
-)
+_REDUCED = ("int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "complex64")
+DTYPES = {
+    "AllReduce": _REDUCED,
+    "ReduceScatter": _REDUCED,
+    "ReduceScatterV": _REDUCED,
+    "CollectiveGather": ("int8", "uint8", "int32", "float16", "float32"),
+    "CollectiveScatter": ("int8", "int32", "float16", "float32"),
+    "Send": ("int8", "int32", "float16", "bfloat16", "float32", "float64"),
+}
+"""What MindSpore lets these operators take on Ascend. It lets the others take any."""
 
 
-class _Handle:
-    """What MindSpore's `CommHandle` waits on. The result reaches the tensors at that moment."""
+class Handle:
+    """What MindSpore's `CommHandle` waits on. The results reach their tensors at that moment."""
 
-    def __init__(self, work: Work[Any], outputs: Sequence[Any]) -> None:
-        self._work = work
-        self._outputs = outputs
+    def __init__(self, *parts: tuple[Work[Any], Sequence[Any]]) -> None:
+        self._parts = parts
 
     def wait(self) -> None:
-        result = self._work.wait()
-        outputs, self._outputs = self._outputs, ()
-        if outputs:
-            ends = np.cumsum([tensor.size for tensor in outputs])
-            for tensor, part in zip(outputs, np.split(np.ravel(result), ends[:-1]), strict=True):
-                write(tensor, part)
+        for work, outputs in self._parts:
+            result = work.wait()
+            if result is not None:
+                write(outputs, result)
+        self._parts = ()
 
 
 @contextmanager
-def _checking(primitive: Any, group: str, kind: str) -> Iterator[Communicator]:
-    """Check a call's arguments in this block: if it is refused, it still takes its turn."""
-    comm = manage.get_communicator(hccl_name(group))
-    with comm._dispatcher.turn(kind):
-        refuse_in_gradient(primitive.name)
+def checking(call: Request) -> Iterator[Communicator]:
+    """Check a call's arguments in this block. If it is refused, it still counts as a call."""
+    comm = groups.communicator(call.group)
+    with comm._dispatcher.turn(call.kind):
         yield comm
 
 
-def _deliver(work: Work[Any], outputs: Sequence[Any], is_async: bool) -> tuple[Any, _Handle]:
-    handle = _Handle(work, outputs)
-    if not is_async:
-        handle.wait()
-    return (outputs[0] if outputs else None), handle
+def as_input(name: str, call: Request, tensor: Any) -> Array:
+    array = to_array(tensor)
+    if "op" in call.options and array.dtype == bool:
+        raise TypeError(f"{name} cannot reduce bool; cast the tensor to int32")
+    if name in DTYPES and array.dtype.name not in DTYPES[name]:
+        raise TypeError(
+            f"MindSpore's {name} takes {', '.join(DTYPES[name])} on Ascend, "
+            f"not {array.dtype}; cast the tensor"
+        )
+    return array.ravel() if call.is_flat else array
 
 
-def _uneven_sizes(tensors: Sequence[Any]) -> list[int] | None:
-    sizes = [tensor.size for tensor in tensors]
-    return sizes if len(set(sizes)) > 1 else None
+def template(shape: Sequence[int], dtype: Any) -> Array:
+    return to_array(Tensor(np.zeros(shape, _dtype_to_nptype(dtype))))
 
 
-def _gather_into(self: Any, outputs: Any, x: Any, size: int, group: str, is_async: bool) -> Any:
-    with _checking(self, group, "all_gather") as comm:
-        outputs = outputs if isinstance(outputs, list | tuple) else [outputs]
-        data, sizes = to_array(x), _uneven_sizes(outputs)
-        check_outputs(outputs, data, sum(sizes) if sizes else data.size * size)
-    work = comm.iall_gather(data.ravel() if sizes else data, sizes=sizes)
-    return _deliver(work, outputs, is_async)
+def _run(name: str, call: Request, x: Any, attributes: Mapping[str, Any]) -> Any:
+    with checking(call) as comm:
+        data = as_input(name, call, x)
+    result = call.run(comm, data)
+    # Where there is no result, MindSpore documents a tensor of these shapes that means nothing.
+    if call.kind == "send":
+        result = data
+    elif result is None:
+        result = np.zeros(1, data.dtype)
+    elif call.is_flat and call.kind == "all_to_all" and not result.size:
+        result = np.zeros((), data.dtype)
+    return gradients.attach(to_tensor(result), x, call, attributes)
 
 
-def _scatter_into(
-    self: Any, output: Any, x: Any, size: int, op: str, group: str, is_async: bool
-) -> Any:
-    with _checking(self, group, "reduce_scatter") as comm:
-        if isinstance(x, list | tuple):
-            data, sizes = np.concatenate([to_array(part).ravel() for part in x]), _uneven_sizes(x)
-        else:
-            data, sizes = to_array(x), None
-        check_outputs([output], data, sizes[comm.rank] if sizes else data.size // size)
-    return _deliver(comm.ireduce_scatter(data, op, sizes=sizes), [output], is_async)
+def _request(primitive: Any, *inputs: object) -> Request:
+    call = requests.OPERATORS[type(primitive).__name__](vars(primitive), *inputs)
+    if call.kind in ("send", "recv"):
+        return replace(call, options=call.options | {"tag": primitive.sr_tag})
+    return call
 
 
-def _reduce_in_place(self: Any, x: Any, op: str, group: str, is_async: bool) -> Any:
-    with _checking(self, group, "all_reduce") as comm:
-        check_outputs([x], data := to_array(x), data.size)
-    return _deliver(comm.iall_reduce(data, op), [x], is_async)
+def _operator(self: Any, x: Any, *inputs: object) -> Any:
+    return _run(self.name, _request(self, *inputs), x, vars(self))
 
 
-def _broadcast_in_place(self: Any, x: Any, root: int, rank: int, group: str, is_async: bool) -> Any:
-    with _checking(self, group, "broadcast") as comm:
-        check_outputs([x], data := to_array(x), data.size)
-    return _deliver(comm.ibroadcast(data, root), [x], is_async)
-
-
-def _inputs(primitive: Any, group: str, kind: str, *tensors: Any) -> tuple[Any, ...]:
-    """The group's communicator, then each tensor as an array."""
-    with _checking(primitive, group, kind) as comm:
-        return comm, *map(to_array, tensors)
-
-
-def _barrier(self: Any, group: str, is_async: bool) -> Any:
-    (comm,) = _inputs(self, group, "barrier")
-    return _deliver(comm.ibarrier(), [], is_async)
-
-
-def _reduce_anew(self: Any, x: Any, op: str, group: str, is_async: bool) -> Any:
-    comm, data = _inputs(self, group, "all_reduce", x)
-    return _deliver(comm.iall_reduce(data, op), [poisoned(data.shape, data)], is_async)
-
-
-def _gather_anew(self: Any, x: Any, size: int, group: str, is_async: bool) -> Any:
-    comm, data = _inputs(self, group, "all_gather", x)
-    rows, *rest = data.shape or (1,)
-    return _deliver(comm.iall_gather(data), [poisoned((rows * size, *rest), data)], is_async)
-
-
-def _scatter_anew(self: Any, x: Any, size: int, op: str, group: str, is_async: bool) -> Any:
-    comm, data = _inputs(self, group, "reduce_scatter", x)
-    work = comm.ireduce_scatter(data, op)
-    return _deliver(work, [poisoned((len(data) // size, *data.shape[1:]), data)], is_async)
-
-
-def _all_reduce_operator(self: Any, x: Any) -> Any:
-    comm, data = _inputs(self, self.group, "all_reduce", x)
-    return to_tensor(comm.all_reduce(data, self.op))
-
-
-def _all_gather_operator(self: Any, x: Any) -> Any:
-    comm, data = _inputs(self, self.group, "all_gather", x)
-    return to_tensor(comm.all_gather(data))
-
-
-def _reduce_scatter_operator(self: Any, x: Any) -> Any:
-    comm, data = _inputs(self, self.group, "reduce_scatter", x)
-    return to_tensor(comm.reduce_scatter(data, self.op))
-
-
-def _broadcast_operator(self: Any, tensors: Any) -> tuple[Any, ...]:
-    with _checking(self, self.group, "broadcast") as comm:
+def _broadcast(self: Any, tensors: Any) -> tuple[Any, ...]:
+    with checking(call := _request(self)):
         if not isinstance(tensors, list | tuple):
             raise TypeError("ops.Broadcast takes a tuple of Tensors: call it with (x,)")
-        arrays = [to_array(tensor) for tensor in tensors]
-    return tuple(to_tensor(comm.broadcast(data, self.root_rank)) for data in arrays)
+    return tuple(_run(self.name, call, x, vars(self)) for x in tensors)
 
 
-def _barrier_operator(self: Any) -> None:
-    _barrier(self, self.group, is_async=False)
+def _barrier(self: Any) -> None:
+    groups.communicator(self.group).barrier()
 
 
-_SERVED: dict[type, Callable[..., Any]] = {
-    ops.AllReduce: _all_reduce_operator,
-    ops.AllGather: _all_gather_operator,
-    ops.ReduceScatter: _reduce_scatter_operator,
-    ops.Broadcast: _broadcast_operator,
-    ops.Barrier: _barrier_operator,
-    gen_ops_prim.InnerCommAllReduce: _reduce_anew,
-    gen_ops_prim.InnerCommAllGather: _gather_anew,
-    gen_ops_prim.InnerCommReduceScatter: _scatter_anew,
-    gen_ops_prim.DistCommAllReduce: _reduce_in_place,
-    gen_ops_prim.DistCommAllGather: _gather_into,
-    gen_ops_prim.DistCommAllGatherIntoTensor: _gather_into,
-    gen_ops_prim.DistCommReduceScatter: _scatter_into,
-    gen_ops_prim.DistCommReduceScatterTensor: _scatter_into,
-    gen_ops_prim.DistCommBroadcast: _broadcast_in_place,
-    gen_ops_prim.DistCommBarrier: _barrier,
-}
+def _receive(self: Any, x: Any = None) -> Any:
+    """`x` is not read. If it needs a gradient, the result's is sent back to the peer."""
+    call = _request(self)
+    result = call.run(groups.communicator(call.group), template(self.shape, self.dtype))
+    return gradients.attach(to_tensor(result), x, call, vars(self))
 
 
-def _communicating_primitives() -> list[type]:
-    """Every primitive that talks to other ranks."""
-    found = [_inner_ops.SyncBatchNorm, _functions.AllReduce, _functions.AllGather]
-    found += [_grad_ops.SyncBatchNormGrad, _grad_ops.NeighborExchangeV2Grad]
-    for _, primitive in inspect.getmembers(comm_ops, inspect.isclass):
-        if issubclass(primitive, ops.Primitive):
-            parameters = inspect.signature(primitive.__init__).parameters
-            found += [primitive] if "group" in parameters else []
-    for name, primitive in inspect.getmembers(gen_ops_prim, inspect.isclass):
-        if name.startswith(_COMMUNICATING_PREFIXES) or name in _COMMUNICATING_NAMES:
-            found.append(primitive)
-    return found
+def _batch(self: Any, tensors: Sequence[Any]) -> tuple[Any, ...]:
+    gradients.refuse_recorded(self.name, tensors)
+    sends = [kind == "isend" for kind in self.op_types]
+    sent = [to_array(tensor) for tensor in tensors if tensor is not None]
+    expected = list(map(template, self.receive_shapes, self.receive_dtypes))
+    if (len(sent), len(expected)) != (sum(sends), len(sends) - sum(sends)):
+        raise ValueError(
+            f"BatchISendIRecv has op_types {list(self.op_types)}, but {len(sent)} tensors to send "
+            f"and {len(expected)} shapes to receive"
+        )
+    comm = groups.communicator(self.group)
+    arrays = [(sent if is_send else expected).pop(0) for is_send in sends]
+    calls = requests.batched(self.group, sends, self.remote_ranks)
+    works = [call.start(comm, array) for call, array in zip(calls, arrays, strict=True)]
+    results = [work.wait() for work in works]
+    return tuple(
+        to_tensor(np.zeros((), array.dtype) if result is None else result)
+        for array, result in zip(arrays, results, strict=True)
+    )
 
 
-def patches() -> Iterator[refusals.Patch]:
-    for primitive in _communicating_primitives():
-        yield primitive, "__call__", _SERVED.get(primitive, refusals.refuse_unserved)
-        yield primitive, "__setattr_flag__", True
-        yield primitive, "_clone", refusals.refuse_clone
-    # PyNative training's usual last step is under ms.jit only for speed.
-    reducer = nn.DistributedGradReducer
-    yield reducer, "construct", inspect.unwrap(reducer.construct)
+def _function(self: Any, x: Any, *inputs: object) -> tuple[Any, Handle]:
+    """The last input says whether to return before the result has come."""
+    call = _request(self, *inputs)
+    with checking(call) as comm:
+        data = as_input(self.name, call, x)
+    if not inputs[-1]:
+        return gradients.attach(to_tensor(call.run(comm, data)), x, call, {}), Handle()
+    work, shape = call.start(comm, data), data.shape
+    if call.kind != "all_reduce":
+        shape = (call.result_size(comm, data.size) // max(math.prod(shape[1:]), 1), *shape[1:])
+    output = gradients.attach(poisoned(shape, data.dtype), x, call, {})
+    return output, Handle((work, [output]))
+
+
+def _start_receive(
+    self: Any, tag: int, src: int, shape: Sequence[int], group: str, dtype: Any
+) -> tuple[Any, Handle]:
+    like = template(shape, dtype)
+    work = groups.communicator(group).irecv(src, like=like, tag=tag)
+    output = poisoned(like.shape, like.dtype)
+    return output, Handle((work, [output]))
+
+
+def patches() -> Iterator[Patch]:
+    special = {"Broadcast": _broadcast, "Barrier": _barrier, "Receive": _receive}
+    for name in requests.OPERATORS:
+        if name.startswith("InnerComm"):
+            yield getattr(gen_ops_prim, name), "__call__", _function
+        else:
+            yield getattr(comm_ops, name), "__call__", special.get(name, _operator)
+    yield comm_ops.BatchISendIRecv, "__call__", _batch
+    yield gen_ops_prim.InnerCommIrecv, "__call__", _start_receive
+    for primitive in (_functions.AllReduce, _functions.AllGather):  # mint's SyncBatchNorm
+        yield primitive, "__call__", _operator

@@ -1,11 +1,13 @@
 """Between MindSpore's tensors and numpy's arrays."""
 
+import ctypes
 from collections.abc import Sequence
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 from mindspore import Tensor, bfloat16
+from mindspore.graph.api import _pynative_executor
 
 from collectives._calls.arrays import Array
 from collectives.errors import UnsupportedError
@@ -25,28 +27,33 @@ def to_tensor(result: Any) -> Any:
     return Tensor(np.array(result))
 
 
-def poisoned(shape: tuple[int, ...], like: Array) -> Any:
-    """A tensor for a result that has not arrived. All bits set is NaN in every float type."""
-    return to_tensor(np.full((*shape, like.itemsize), 0xFF, np.uint8).view(like.dtype)[..., 0])
+def poisoned(shape: Sequence[int], dtype: np.dtype[Any]) -> Any:
+    """A tensor for values that are not there. All bits set is NaN in every float type."""
+    return to_tensor(np.full((*shape, dtype.itemsize), 0xFF, np.uint8).view(dtype)[..., 0])
 
 
-def check_outputs(tensors: Sequence[Any], like: Array, count: int) -> None:
-    """Check that `tensors` together can take `count` elements of `like`'s dtype."""
+def check_outputs(tensors: Sequence[Any], dtype: np.dtype[Any], count: int) -> None:
+    """Check that `tensors` together can take `count` elements of `dtype`."""
     dtypes = {to_array(tensor).dtype for tensor in tensors}
     held = sum(tensor.size for tensor in tensors)
-    if held != count or dtypes != {like.dtype}:
+    if held != count or dtypes != {dtype}:
         raise ValueError(
             f"the output holds {held} elements of {', '.join(map(str, dtypes))}, "
-            f"but the result is {count} of {like.dtype}"
+            f"but the result is {count} of {dtype}"
         )
+    if not all(tensor.is_contiguous() for tensor in tensors):
+        raise UnsupportedError(
+            "HCCL writes a result into one block of memory, so a transpose or a strided slice "
+            "cannot take it; pass a contiguous tensor"
+        )
+
+
+def write(tensors: Sequence[Any], result: Any) -> None:
+    """Fill contiguous tensors in turn, as HCCL would: past autograd, and seen by every view."""
+    flat, start = np.ascontiguousarray(result).ravel(), 0
+    _pynative_executor.sync()  # queued operators may still read the old values
     for tensor in tensors:
-        is_part = tensor.storage_offset() or tensor.untyped_storage().nbytes() > tensor.nbytes
-        if is_part or not tensor.is_contiguous():  # the write would be lost without a word
-            raise UnsupportedError(
-                "MindSpore's CPU build cannot write a collective's result into a slice or a "
-                "transpose of another tensor; pass a tensor of its own"
-            )
-
-
-def write(tensor: Any, result: Any) -> None:
-    tensor.copy_(to_tensor(np.reshape(result, tensor.shape)))
+        part = flat[start : start + tensor.size]
+        start += tensor.size
+        if part.size:
+            ctypes.memmove(tensor.data_ptr(), part.ctypes.data, part.nbytes)

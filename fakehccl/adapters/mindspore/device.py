@@ -1,0 +1,87 @@
+"""Serves a program's choice of Ascend on the CPU.
+
+The program is told that it has its device. MindSpore's own Python code is told "CPU", since it
+picks kernels by that answer, except where it builds a graph that will be compiled for Ascend.
+"""
+
+import sys
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+from mindspore import context, device_manager
+from mindspore._c_expression import DeviceManagerConf, ms_ctx_param
+from mindspore.parallel._utils import _is_in_auto_parallel_mode
+
+from fakehccl.adapters.mindspore.mode import Patch, mode
+from fakehccl.hccl import state
+
+_BUILD_GRAPHS = ("mindspore.nn.", "mindspore.ops.", "mindspore.mint.", "mindspore.train.amp")
+
+
+def is_alone() -> bool:
+    """Whether this is a lone rank or a dry run, which has no peers to get values from."""
+    caller = state.current()
+    return isinstance(caller, state.LoneRank) or caller.world()._dispatcher.backend._is_dry
+
+
+def _choose(target: str) -> bool:
+    """Whether MindSpore is to use the CPU in place of `target`."""
+    if target in ("Ascend", "CPU"):
+        mode.device = target
+    return target == "Ascend"
+
+
+def _device_for(frame: FrameType | None, actual: str) -> str:
+    while frame is not None and frame.f_globals is vars(context):
+        frame = frame.f_back
+    asker = str(frame and frame.f_globals.get("__name__"))
+    if not asker.startswith("mindspore."):
+        return "Ascend" if mode.device == "Ascend" else actual
+    if actual == "CPU" and mode.compiles and asker.startswith(_BUILD_GRAPHS):
+        is_for_ascend = _is_in_auto_parallel_mode() or (mode.device == "Ascend" and is_alone())
+        return "Ascend" if is_for_ascend else actual
+    return actual
+
+
+class _Devices:
+    """Takes the place of MindSpore's record of `set_device`, which could not be changed again."""
+
+    def __init__(self) -> None:
+        self._number = 0
+
+    def get_instance(self) -> "_Devices":
+        return self
+
+    def is_device_enable(self) -> bool:
+        return False
+
+    def get_device_context(self, target: str) -> None:
+        """Kernels that have run on the CPU do not stand in the way of choosing a device."""
+
+    def set_device(self, target: str, number: int, is_default: bool) -> None:
+        self._number = number
+
+    def get_device_target(self) -> str:
+        return mode.device
+
+    def get_device_id(self) -> int:
+        return self._number
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(DeviceManagerConf.get_instance(), name)
+
+
+def patches() -> Iterator[Patch]:
+    get_param, devices = context._Context.get_param, _Devices()
+
+    def get_parameter(self: Any, parameter: Any) -> Any:
+        value = get_param(self, parameter)
+        is_target = parameter == ms_ctx_param.device_target
+        return _device_for(sys._getframe(1), value) if is_target else value
+
+    yield context._Context, "get_param", get_parameter
+    for module in (context, device_manager):
+        yield module, "_need_reset_device_target_for_ps", _choose
+    yield device_manager, "DeviceManagerConf", devices
+    yield device_manager, "DeviceContextManager", devices

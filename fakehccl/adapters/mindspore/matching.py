@@ -1,0 +1,106 @@
+"""Compiles every rank in turn, and then matches their calls.
+
+Each rank is a dry run in this process, so memory does not grow with the number of ranks. What
+it starts and waits for is noted in order. The notes are then replayed on emulated ranks, which
+diagnose them like any program. No data moves, so the size of a model costs nothing here.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from collectives import Communicator, Trace, Work
+from collectives._calls.buffers import Transfer
+from collectives._calls.hooks import Event
+from fakehccl._dry_run import DryRun, dry_run
+from fakehccl._run import as_cluster, check_program, run
+from fakehccl.adapters.mindspore.swapping import swap_in
+from fakehccl.hccl import manage
+from fakehccl.hccl.cluster import TableLike
+
+__tracebackhide__ = True
+
+
+def compile_ranks(
+    fn: Callable[..., Any],
+    size: int | None = None,
+    *,
+    args: Sequence[Any] = (),
+    trace: Trace | None = None,
+    rank_table: TableLike | None = None,
+    chip: str | None = None,
+) -> list[DryRun]:
+    """Dry-run `fn(comm, *args)` as each of `size` ranks, with the compiler, and match their calls.
+
+    `fn` builds a network, and compiles or trains it. Calls that do not fit together raise
+    `MismatchError`, `DeadlockError` or `PeerLostError`. The other arguments are those of
+    `fakehccl.run`. Each rank's item in the result has `fn`'s `result`, and the `calls`.
+
+        def build(comm):
+            ms.set_auto_parallel_context(parallel_mode="semi_auto_parallel", pipeline_stages=2)
+            make_training_step().compile(x, labels)
+
+        first, *others = compile_ranks(build, 16, chip="910B")
+    """
+    check_program(fn, args)
+    size = as_cluster(size, rank_table, chip).size
+    logs = [_Log() for _ in range(size)]
+
+    def record(comm: Communicator, *args: object) -> Any:
+        for handle in (comm, manage.get_communicator()):
+            handle._dispatcher.watchers.append(logs[comm.rank])
+        try:
+            return fn(comm, *args)
+        except Exception as error:
+            error.add_note(f"raised while compiling rank {comm.rank} of {size}")
+            raise
+
+    with swap_in(compiler=True):
+        runs = [
+            dry_run(record, size, rank, args=args, rank_table=rank_table, chip=chip)
+            for rank in range(size)
+        ]
+    run(lambda comm: logs[comm.rank].replay(comm), size, engine="greenlet", trace=trace)
+    return runs
+
+
+class _NoData(Transfer):
+    """Backends match a call by its description, so its buffers may be empty."""
+
+    __slots__ = ()
+
+    def load(self) -> None:
+        self.data, self.buffer = np.empty((2, 0), self.call.dtype or np.uint8)
+
+    def unload(self, event: Event | None) -> None:
+        pass
+
+
+class _Log:
+    """One rank's calls. Each is listed twice: where it starts, and where it is waited for."""
+
+    def __init__(self) -> None:
+        self._events: list[Event] = []
+
+    def _notice(self, event: Event) -> None:
+        self._events.append(event)
+        event.on_end = self._events.append
+
+    def replay(self, world: Communicator) -> None:
+        groups = {0: world}
+        started: dict[Event, Work[Any]] = {}
+        for event in self._events:
+            comm = groups[event.group]
+            if event.created is not None:
+                if event.created[0] not in groups:
+                    groups[event.created[0]] = comm.group(event.call.members or ())
+            elif event in started:
+                started.pop(event).wait()
+            elif not event.failed:
+                dispatcher = comm._dispatcher
+                again = dispatcher.announce(
+                    event.call, is_blocking=event.is_blocking, halves=event.halves
+                )
+                steps = [_NoData(step, comm.rank, None, None) for step in event.steps]
+                started[event] = dispatcher.start_steps(steps, again)

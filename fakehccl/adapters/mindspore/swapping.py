@@ -1,0 +1,59 @@
+"""Puts our patches into MindSpore, and takes them out again."""
+
+from contextlib import ExitStack
+from unittest import mock
+
+from collectives.errors import UnsupportedError
+from fakehccl.adapters import hccl_test
+from fakehccl.adapters.mindspore.compiler import native
+from fakehccl.adapters.mindspore.mode import mode
+
+__tracebackhide__ = True
+
+# A handle that was collected would undo some of its patches, and a conftest.py keeps none.
+_open: list[ExitStack] = []
+
+
+def swap_in(*, compiler: bool = False) -> ExitStack:
+    """Serve MindSpore's ranks, groups and collectives, and `hccl_test.manage.api`, from now on.
+
+    With `compiler=True`, sharded graphs compile as for Ascend, on whichever rank `Hccl()` or
+    `global_rank` names. They give slices, layouts and calls, but no values.
+
+    To restore what this call changed, use the result in a `with` statement, or `close()` it.
+
+        with swap_in(compiler=True):
+            Hccl().rank_id = 5
+            ms.set_auto_parallel_context(parallel_mode="semi_auto_parallel", device_num=8)
+            net.compile(x)
+    """
+    with ExitStack() as stack:
+        if compiler:
+            native.check_wheel()
+            stack.enter_context(mock.patch.object(mode, "compiles", True))
+        if not mode.is_swapped:
+            _patch(stack)
+        handle = stack.pop_all()
+    _open.append(handle)
+    handle.callback(_open.remove, handle)
+    return handle
+
+
+def _patch(stack: ExitStack) -> None:
+    import mindspore
+
+    try:
+        from fakehccl.adapters.mindspore import device, graphs, groups, refusals
+        from fakehccl.adapters.mindspore.eager import functions, operators
+
+        for module in (groups, device, graphs, refusals, operators, functions):
+            for owner, name, value in module.patches():
+                is_new = name == "__setattr_flag__"
+                stack.enter_context(mock.patch.object(owner, name, value, create=is_new))
+    except (AttributeError, ImportError) as error:
+        raise UnsupportedError(
+            f"fakehccl is made for MindSpore 2.10, and cannot patch {mindspore.__version__} "
+            f"({error}); install mindspore==2.10.0"
+        ) from error
+    stack.enter_context(hccl_test.importable())
+    stack.enter_context(mock.patch.multiple(mode, is_swapped=True, device=mode.device))
