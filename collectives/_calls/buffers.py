@@ -186,8 +186,8 @@ class GuardedTransfer(Transfer):
                     {(str(self.call), self.call.site): [self.call.world_ranks[self.rank]]}
                 )
                 raise BufferModifiedError(
-                    f"the {'input' if name == 'x' else 'out'} of an i-form changed before wait()\n"
-                    f"{table}\nThe call may use {name} until wait() returns. "
+                    f"the {'input' if name == 'x' else 'out'} of a non-blocking call changed "
+                    f"before wait()\n{table}\nThe call may use {name} until wait() returns. "
                     "Wait first, or give it a copy."
                 )
 

@@ -88,7 +88,7 @@ class Dispatcher:
     def start(
         self, kind: str, x: object, args: tuple[object, ...], out: object = None
     ) -> Work[Any]:
-        """The i-form of `run`."""
+        """The non-blocking call of `run`."""
         with self.turn(kind) as site:
             array = as_array(x, "x")
             call = self.plan(kind, array, site, args)
@@ -103,7 +103,7 @@ class Dispatcher:
 
     @contextmanager
     def turn(self, kind: str) -> Iterator[Site]:
-        """Check a call inside this block. If it is refused, it still takes its turn."""
+        """Check a call inside this block. If it is refused, it still counts as a call."""
         site = call_site()
         self.require_open(kind)
         try:

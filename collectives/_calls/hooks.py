@@ -25,7 +25,7 @@ class Event:
     """What the backend was asked to do for it."""
     started: int = field(default_factory=time.time_ns)
     ended: int | None = None
-    """When the call, or the `wait()` of an i-form, returned or raised."""
+    """When the call, or the `wait()` of a non-blocking call, returned or raised."""
     failed: bool = False
     created: tuple[int, tuple[int, ...]] | None = None
     """For `group` and `split`: the new communicator's `group` and world ranks."""

@@ -92,7 +92,7 @@ def leak_error(rank: int, calls: Sequence[Call]) -> LeakError:
     table = format_table({(str(call), call.site): [rank] for call in calls})
     return LeakError(
         f"rank {rank} returned with {works} never waited on\n{table}\n"
-        "Call wait() on the result of every i-form."
+        "Call wait() on the result of every non-blocking call."
     )
 
 
@@ -222,5 +222,7 @@ def _remedy(cycle: list[Blocked]) -> str:
     if kinds == {"group"}:
         return "Members must make groups in the same order, each with the same list of ranks."
     if kinds.isdisjoint({"send", "recv"}):
-        return "Call on different groups in the same order on every rank, or use i-forms."
-    return "Make these calls in the same order on every rank, or use i-forms."
+        return (
+            "Call on different groups in the same order on every rank, or use non-blocking calls."
+        )
+    return "Make these calls in the same order on every rank, or use non-blocking calls."

@@ -58,7 +58,7 @@ def compare_collectives(calls: Sequence[Call], number: int, is_world: bool) -> M
         refusers = format_ranks(
             call.world_ranks[rank] for rank, call in enumerate(calls) if call._refusal is not None
         )
-        problem, remedy = f"was refused on {refusers}", "A refused call still takes its turn."
+        problem, remedy = f"was refused on {refusers}", "A refused call still counts as a call."
     elif aspects := _blaming_layouts(_differences(distinct), distinct):
         problem = f"differs in {join_words(aspects)}"
         remedy = _REMEDIES.get(aspects[0], f"Every rank must pass the same {aspects[0]}.")

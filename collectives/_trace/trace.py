@@ -29,7 +29,7 @@ class Trace:
     def received_bytes(self, rank: int) -> int:
         """The payload that came to `rank` from other ranks. Reductions count as a ring would.
 
-        A call counts once it has returned, and an i-form once its `wait()` has.
+        A call counts once it has returned, and a non-blocking call once its `wait()` has.
         """
         return sum(
             received_bytes(step, event.rank)

@@ -132,7 +132,7 @@ class MpiChannel:
                 self.leave(
                     MismatchError(
                         f"a call on {where} was refused on {format_ranks(refused)}\n"
-                        f"{format_table(rows)}\nA refused call still takes its turn."
+                        f"{format_table(rows)}\nA refused call still counts as a call."
                     )
                 )
                 return

@@ -26,6 +26,8 @@ _LONGEST_SLEEP = 0.005
 _SHORTEST_BACKGROUND_SLEEP, _LONGEST_BACKGROUND_SLEEP = 0.0001, 0.01
 
 lock = threading.RLock()
+# A forked child, such as a data loader's worker, must not inherit it from a thread that it lacks.
+os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 
 
 def pause(waited: float, *, is_moving_data: bool = False) -> None:

@@ -1,5 +1,6 @@
 """Random programs, right and faulty, get equal bits and equal verdicts wherever they run."""
 
+import functools
 import hashlib
 
 import numpy as np
@@ -9,14 +10,16 @@ from collectives import PeerLostError
 from tests.corpus.outcomes import outcomes_on_fake, outcomes_on_mpi
 from tests.programs.generator import random_program
 from tests.programs.interpreter import interpret
-from tests.programs.mutation import MUTATIONS, mutate
-from tests.programs.test_mutation import check_outcomes
+from tests.programs.mutation import MUTATIONS
+from tests.programs.test_mutation import check_outcomes, draw, run_part
 
 pytestmark = pytest.mark.launches_mpi
 
 ENGINES = ["thread", "greenlet"]
 RIGHT_SEEDS = range(100, 112)
 FAULTY_SEEDS = range(100, 102)
+
+draw_right = functools.lru_cache(maxsize=1)(random_program)
 
 
 def bits_of(array):
@@ -31,12 +34,8 @@ def bits_of(array):
 
 
 def run_right(comm, seed):
-    script, bits = random_program(seed, comm.size)[comm.rank], []
+    script, bits = draw_right(seed, comm.size)[comm.rank], []
     return interpret(comm, script, on_array=lambda array: bits.append(bits_of(array))), bits
-
-
-def run_faulty(comm, mutation, seed):
-    return interpret(comm, mutate(mutation, seed, comm.size).scripts[comm.rank])
 
 
 def everywhere(jobs, size):
@@ -49,7 +48,7 @@ def everywhere(jobs, size):
 
 
 def verdict(outcomes):
-    """The errors' types and headlines. Who hears of a peer's own error, and how, is up to timing."""
+    """The errors' types and headlines. How a rank hears of a peer's own error is up to timing."""
     errors = [o for o in outcomes if isinstance(o, Exception) and type(o) is not PeerLostError]
     headlines = {(type(error), str(error).partition("\n")[0]) for error in errors}
     return {(kind, text) for kind, text in headlines if "was refused on" not in text}
@@ -66,12 +65,12 @@ def test_right_programs_give_equal_bits(size):
 @pytest.mark.parametrize("size", [2, 3])
 def test_faulty_programs_get_equal_verdicts(size):
     jobs = {
-        f"{mutation.__name__}, seed {seed}": (run_faulty, (mutation, seed))
+        f"{mutation.__name__}, seed {seed}": (run_part, (mutation, seed))
         for mutation in MUTATIONS
         for seed in FAULTY_SEEDS
     }
     for name, places in everywhere(jobs, size).items():
-        mutant = mutate(*jobs[name][1], size)
+        mutant = draw(*jobs[name][1], size)
         for place, outcomes in places.items():
             check_outcomes(mutant, outcomes, f"{name}, on {place}")
         verdicts = {place: verdict(outcomes) for place, outcomes in places.items()}
