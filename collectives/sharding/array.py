@@ -7,6 +7,7 @@ from typing import Any, NoReturn, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from collectives._calls.access import checking_call
 from collectives._calls.arguments import as_rank
 from collectives._calls.arrays import as_array
 from collectives._calls.dtypes import as_dtype
@@ -17,6 +18,8 @@ from collectives.sharding.events import announce
 from collectives.sharding.layouts.boxes import box_shape, format_box
 from collectives.sharding.layouts.layout import Layout, check_layout
 from collectives.sharding.layouts.mesh import Mesh
+from collectives.sharding.operators import Operators
+from collectives.sharding.provenance import Exposure, Provenance, now
 from collectives.sharding.redistribute import move
 from collectives.sharding.replicas import check_replicas
 from collectives.sharding.shards import Local, empty_term, private_copy, view
@@ -26,10 +29,11 @@ __tracebackhide__ = True
 _Subclass = TypeVar("_Subclass", bound="ShardedArray")
 
 
-class ShardedArray:
+class ShardedArray(Operators):
     """One rank's handle on an array that a `Layout` cuts over a communicator.
 
-    Make one with `from_global`, `from_local` or `initialize`.
+    Make one with `from_global`, `from_local` or `initialize`. Arithmetic, `@` and basic indexing
+    call the kernels.
     """
 
     _comm: Communicator
@@ -37,6 +41,7 @@ class ShardedArray:
     _shape: tuple[int, ...]
     _layout: Layout
     _dtype: np.dtype[Any]
+    _provenance: Provenance
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         raise TypeError("make a ShardedArray with from_global, from_local or initialize")
@@ -57,7 +62,7 @@ class ShardedArray:
         """
         check_communicator(comm)
         if root is not None:
-            return _sent_from(comm, root, array, layout)
+            return _sent_from(comm, root, array, layout)._from_outside()
         whole = as_array(array, "array")
         shape = checked_shape(comm, whole.shape, layout)
         local: Local | None
@@ -67,7 +72,7 @@ class ShardedArray:
             local = empty_term(box_shape(box), whole.dtype)
         else:
             local = private_copy(view(whole, box))
-        return ShardedArray._adopt(comm, local, shape, layout, whole.dtype)
+        return ShardedArray._adopt(comm, local, shape, layout, whole.dtype)._from_outside()
 
     @staticmethod
     def from_local(
@@ -95,8 +100,9 @@ class ShardedArray:
         else:
             stated = np.dtype(float)  # never used: the missing shard is refused below
         result = ShardedArray._adopt(comm, None, lengths, layout, stated)
-        result.local = shard
-        return result
+        result._check_shard(shard)
+        result._local = None if shard is None else private_copy(shard)
+        return result._from_outside()
 
     @staticmethod
     def _adopt(
@@ -110,6 +116,7 @@ class ShardedArray:
         self = object.__new__(ShardedArray)
         self._comm, self._local, self._shape = comm, local, shape
         self._layout, self._dtype = layout, dtype
+        self._provenance = Provenance()
         return self
 
     @property
@@ -144,6 +151,7 @@ class ShardedArray:
         In a dry run, a shard that depends on other ranks is a `Placeholder`. Assigning takes a
         copy, of the same shape and dtype.
         """
+        self._expose()
         return self._local
 
     @local.setter
@@ -151,17 +159,18 @@ class ShardedArray:
         shard = None if value is None else as_array(value, "local")
         self._check_shard(shard)
         if shard is not self._local:  # `x.local += 1` assigns the shard to itself
+            self._provenance.expose(self._local)
             self._local = None if shard is None else private_copy(shard)
+            self._from_outside()
 
     def redistribute(self, layout: Layout) -> "ShardedArray":
         """Return the same array under another layout. Every rank of `comm` calls this.
 
         With no pending sum, a rank receives just the elements that it needs and lacks.
         """
-        with self._comm._dispatcher.turn("redistribute"):
+        with checking_call(self._comm, "redistribute"):
             checked_shape(self._comm, self._shape, layout)
-        local = self._shard_under(layout)
-        result = ShardedArray._adopt(self._comm, local, self._shape, layout, self._dtype)
+        result = self._moved(layout)
         announce(Move(self, result))
         return result
 
@@ -170,6 +179,7 @@ class ShardedArray:
 
         With `check`, replicas are compared first, and `MismatchError` names those that differ.
         """
+        announce(Exposure(self))
         if check:
             check_replicas(self._comm, self._local, self._dtype, self._shape, self._layout)
         return self._shard_under(Layout(Mesh(self._comm.size), [None] * self.ndim))
@@ -188,6 +198,25 @@ class ShardedArray:
         extended = object.__new__(subclass)
         vars(extended).update(vars(self), **attributes)
         return extended
+
+    def _expose(self) -> None:
+        self._provenance.expose(self._local)
+        announce(Exposure(self))
+
+    def _from_outside(self) -> "ShardedArray":
+        """Note that this array has just taken values which no kernel computed, and return it."""
+        self._provenance.entered = now()
+        return self
+
+    def _copy(self) -> "ShardedArray":
+        """A private copy, which no tape links to this array."""
+        local = None if self._local is None else private_copy(self._local)
+        return ShardedArray._adopt(self._comm, local, self._shape, self._layout, self._dtype)
+
+    def _moved(self, layout: Layout) -> "ShardedArray":
+        """As `redistribute`, for a layout that is known to fit, and unseen by tapes."""
+        local = self._shard_under(layout)
+        return ShardedArray._adopt(self._comm, local, self._shape, layout, self._dtype)
 
     def _shard_under(self, layout: Layout) -> Local | None:
         return move(self._comm, self._local, self._dtype, self._shape, self._layout, layout)
@@ -228,7 +257,7 @@ def replicated(comm: Communicator, array: ArrayLike | Placeholder) -> ShardedArr
 def _sent_from(
     comm: Communicator, root: int, array: ArrayLike | Placeholder, layout: Layout
 ) -> ShardedArray:
-    with comm._dispatcher.turn("from_global"):
+    with checking_call(comm, "from_global"):
         whole = as_array(array, "array")
         shape = checked_shape(comm, whole.shape, layout)
         source = Layout(Mesh(1, ranks=[as_rank(root, "root", comm.size)]), [None] * len(shape))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Self
 
@@ -29,3 +31,13 @@ def announce(event: object) -> None:
     """Tell this rank's open listeners of `event`."""
     for listener in _listeners.get():
         listener._notice(event)
+
+
+@contextmanager
+def muted(kind: type[Listener]) -> Iterator[None]:
+    """Keep the open listeners of one kind from hearing what is announced inside the block."""
+    token = _listeners.set(tuple(each for each in _listeners.get() if not isinstance(each, kind)))
+    try:
+        yield
+    finally:
+        _listeners.reset(token)

@@ -1,7 +1,8 @@
 """Arrays of which each rank makes only its own shard."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -29,24 +30,31 @@ def initialize(
     *,
     seed: int | None = None,
     dtype: DTypeLike = "float32",
+    scale: float = 1.0,
+    shift: float = 0.0,
 ) -> ShardedArray:
     """Make a sharded array whose values do not depend on the layout. No call is made.
 
     `kind` is "zeros" or "ones", or with a `seed` "uniform" on [0, 1) or standard "normal". Seeded
-    values are the same in every release, on any CPU and with any version of numpy.
+    values are the same in every release, on any CPU and with any version of numpy. Each is
+    multiplied by `scale`, and `shift` is added, before it is rounded to `dtype`.
+
+        initialize(comm, "normal", (64, 256), layout, seed=1, scale=0.02)
     """
     lengths = checked_shape(comm, shape, layout)
-    checked = check_draw(kind, seed, dtype)
+    checked = check_draw(kind, seed, dtype, scale, shift)
     if (box := layout.box(lengths, comm.rank)) is None:
         local = None
     elif layout._holds_later_term(comm.rank):
         local = empty_term(box_shape(box), checked)
     else:
-        local = draw_box(kind, lengths, box, seed=seed, dtype=checked)
+        local = draw_box(kind, lengths, box, seed=seed, dtype=checked, scale=scale, shift=shift)
     return ShardedArray._adopt(comm, local, lengths, layout, checked)
 
 
-def check_draw(kind: str, seed: int | None, dtype: DTypeLike) -> np.dtype[Any]:
+def check_draw(
+    kind: str, seed: int | None, dtype: DTypeLike, scale: float = 1.0, shift: float = 0.0
+) -> np.dtype[Any]:
     """Refuse what cannot be drawn, and return the dtype."""
     kinds = (*_CONSTANTS, *_RANDOM)
     if not isinstance(kind, str) or kind not in kinds:
@@ -60,6 +68,11 @@ def check_draw(kind: str, seed: int | None, dtype: DTypeLike) -> np.dtype[Any]:
         raise ValueError(f"{kind!r} needs seed=, the same on every rank, to make one array")
     if kind in _RANDOM and checked.name not in _FLOATS:
         raise TypeError(f"{kind!r} draws only {', '.join(_FLOATS)}, not {checked}")
+    for name, value in (("scale", scale), ("shift", shift)):
+        if not isinstance(value, Real) or not math.isfinite(value):
+            raise ValueError(f"{name} must be a finite number, not {value!r}")
+    if (scale, shift) != (1, 0) and checked.name not in _FLOATS:
+        raise TypeError(f"scale= and shift= need one of {', '.join(_FLOATS)}, not {checked}")
     return checked
 
 
@@ -71,31 +84,41 @@ def draw_box(
     seed: int | None,
     dtype: DTypeLike,
     name: str = "",
+    scale: float = 1.0,
+    shift: float = 0.0,
 ) -> NDArray[Any]:
     """The values in one box of an array of `shape`, from the stream of `seed` and `name`."""
-    checked = check_draw(kind, seed, dtype)
+    checked = check_draw(kind, seed, dtype, scale, shift)
     if kind in _CONSTANTS:
-        return np.full(box_shape(box), _CONSTANTS[kind], checked)
+        return np.full(box_shape(box), _CONSTANTS[kind] * scale + shift, checked)
     assert seed is not None
     stream = stream_of(kind, int(seed), name)
     shard = np.empty(box_shape(box), checked)
     flat = shard.reshape(-1)
-    for start in range(0, flat.size, _CHUNK):
-        stop = min(start + _CHUNK, flat.size)
-        indices = _flat_indices(shape, box, start, stop)
+    for span, indices in indices_in(shape, box):
         if kind == "uniform":
             values = uniform(stream, indices, fraction_bits(checked) + 1)
         else:
             values = normal(stream, indices)
+        if (scale, shift) != (1, 0):
+            values = values * scale + shift
         # A direct cast to 16 bits rounds once or twice, as the library's version has it.
         with np.errstate(under="ignore"):
-            flat[start:stop] = values.astype(np.float32) if checked.itemsize == 2 else values
+            flat[span] = values.astype(np.float32) if checked.itemsize == 2 else values
     return shard
 
 
 def fraction_bits(dtype: np.dtype[Any]) -> int:
     """How many bits follow the binary point in a float or complex dtype, bfloat16 too."""
     return 7 if is_bfloat16(dtype) else int(np.finfo(dtype).nmant)
+
+
+def indices_in(shape: tuple[int, ...], box: Box) -> Iterator[tuple[slice, NDArray[np.uint64]]]:
+    """Short runs of the box's flattened elements, each with their indices in the whole array."""
+    size = math.prod(box_shape(box))
+    for start in range(0, size, _CHUNK):
+        stop = min(start + _CHUNK, size)
+        yield slice(start, stop), _flat_indices(shape, box, start, stop)
 
 
 def _flat_indices(shape: tuple[int, ...], box: Box, start: int, stop: int) -> NDArray[np.uint64]:

@@ -6,29 +6,35 @@ from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from collectives._calls.dtypes import as_dtype
 from collectives.communicator import Communicator
 from collectives.placeholder import Placeholder, derived_placeholder
 from collectives.sharding.array import ShardedArray, checked_shape, replicated
-from collectives.sharding.errors import as_shape
+from collectives.sharding.errors import LayoutError, as_shape
 from collectives.sharding.events import announce
 from collectives.sharding.initializers import check_draw, draw_box
 from collectives.sharding.layouts.dist_attr import TensorDistAttr, read_dist_attr
 from collectives.sharding.layouts.layout import Layout
+from collectives.sharding.layouts.mesh import Mesh
+from collectives.sharding.operators import Operators
+from collectives.sharding.provenance import Exposure
 
 
-class Parameter:
-    """A trainable array. The first kernel that consumes it fixes its layout.
+class Parameter(Operators):
+    """A trainable array. `layout`, or else the first kernel that consumes it, fixes its layout.
 
     Give it either `array` or `init` and `shape`:
 
     - `init` is "zeros", "ones", "uniform" or "normal". The parameter is lazy: a rank only ever
       makes its own slice. The values follow from `seed` and `name`, and not from the layout.
+      They are multiplied by `scale`, and `shift` is added.
     - `array` is a whole array, of which each rank keeps a slice of its own copy, or a ShardedArray.
 
     `dtype` is by default the array's, or else float32. Names may repeat.
+
+        w = Parameter(comm, "w", init="normal", shape=(64, 256), scale=0.02, layout=columns)
     """
 
     name: str
@@ -47,12 +53,17 @@ class Parameter:
         shape: Iterable[int] | None = None,
         dtype: DTypeLike | None = None,
         seed: int = 0,
+        scale: float = 1.0,
+        shift: float = 0.0,
+        layout: Layout | None = None,
     ) -> None:
         if not isinstance(comm, Communicator) or not isinstance(name, str):
             kinds = f"{type(comm).__name__} and {type(name).__name__}"
             raise TypeError(f"a Parameter starts with a Communicator and a name, not {kinds}")
         if (array is None) == (init is None) or (array is None and shape is None):
             raise TypeError(f"Parameter {name!r} needs either an array, or init= and shape=")
+        if init is None and (scale, shift) != (1, 0):
+            raise TypeError(f"scale= and shift= go with init=; scale the array of {name!r} itself")
         self.comm, self.name = comm, name
         self._is_placed = False
         self._from_full_array = init is None and not isinstance(array, ShardedArray)
@@ -60,8 +71,17 @@ class Parameter:
         self._value: ShardedArray | None = None
         if init is not None and shape is not None:
             self.shape = as_shape(shape)
-            self.dtype = check_draw(init, seed, "float32" if dtype is None else dtype)
-            self._draw = partial(draw_box, init, self.shape, seed=seed, dtype=self.dtype, name=name)
+            self.dtype = check_draw(init, seed, "float32" if dtype is None else dtype, scale, shift)
+            self._draw = partial(
+                draw_box,
+                init,
+                self.shape,
+                seed=seed,
+                dtype=self.dtype,
+                name=name,
+                scale=scale,
+                shift=shift,
+            )
         else:
             self._value = self._own_copy(array, dtype)
             self.shape, self.dtype = self._value.shape, self._value.dtype
@@ -70,6 +90,8 @@ class Parameter:
                     f"{name!r} was given shape={shape}, but its array has {self.shape}"
                 )
         self.dist_attr = read_dist_attr(None, len(self.shape))
+        if layout is not None:
+            self._place(layout)
 
     @property
     def ndim(self) -> int:
@@ -87,6 +109,7 @@ class Parameter:
 
         An update puts a new array here, so one that was read earlier keeps the old values.
         """
+        announce(Exposure(self))
         return self._placed.local if self._is_placed else None
 
     @local.setter
@@ -96,14 +119,39 @@ class Parameter:
             self.comm, value, old.shape, old.layout, dtype=old.dtype
         )
 
+    def assign(self, value: ArrayLike | Placeholder | ShardedArray) -> None:
+        """Take a copy of a whole array or a ShardedArray, of this shape and dtype, as the value.
+
+        Every rank of `comm` calls this. A parameter that is placed keeps its layout.
+
+            w.assign(load(comm, path, {"w": w.layout})["w"])
+        """
+        new = self._own_copy(value, None)
+        if (new.shape, new.dtype) != (self.shape, self.dtype):
+            raise ValueError(
+                f"Parameter {self.name!r} is {self.dtype}{list(self.shape)}, "
+                f"so it cannot be assigned {new.dtype}{list(new.shape)}"
+            )
+        self._from_full_array = self._from_full_array and not isinstance(value, ShardedArray)
+        self._value = new._moved(self._placed.layout)._from_outside() if self._is_placed else new
+
     def to_global(self, check: bool = True) -> Any:
         """Return the whole array, on every rank of `comm`. This does not place the parameter."""
+        announce(Exposure(self))
         if self._value is None:
             return self._draw(tuple(slice(0, length) for length in self.shape))
         return self._value.to_global(check)
 
     def __array__(self, *args: object, **kwargs: object) -> NoReturn:
         raise TypeError(f"Parameter {self.name!r} is not a numpy array; use .local or .to_global()")
+
+    def _refuse_update(self, other: object) -> NoReturn:
+        raise TypeError(
+            f"an operator such as -= would rebind the variable and leave Parameter {self.name!r} "
+            "as it is; use an optimiser, .assign(), or .local -= ..."
+        )
+
+    __iadd__ = __isub__ = __imul__ = __itruediv__ = __ipow__ = __imatmul__ = _refuse_update
 
     def __repr__(self) -> str:
         return (
@@ -130,13 +178,26 @@ class Parameter:
         if self._is_placed:
             return
         checked_shape(self.comm, self.shape, layout)
-        if self._value is not None:
-            local = self._value._shard_under(layout)
-        else:
+        if layout._summed_axes:
+            raise LayoutError(f"Parameter {self.name!r} cannot have a pending sum, as {layout} has")
+        self._value, self._is_placed = self._value_under(layout), True
+
+    def _value_under(self, layout: Layout) -> ShardedArray:
+        """A copy of the present value in `layout`. This does not place the parameter."""
+        if self._value is None:
             box = layout.box(self.shape, self.comm.rank)
-            local = None if box is None else self._draw(box)
-        self._value = ShardedArray._adopt(self.comm, local, self.shape, layout, self.dtype)
-        self._is_placed = True
+            local: NDArray[Any] | None = None if box is None else self._draw(box)
+            return ShardedArray._adopt(self.comm, local, self.shape, layout, self.dtype)
+        moved = self._value._moved(layout)
+        moved._provenance.entered = self._value._provenance.entered
+        return moved
+
+    def _snapshot(self) -> ShardedArray:
+        """The present value, not copied, without placing the parameter."""
+        if self._value is not None:
+            return self._value
+        by_rows = [0, *[None] * self.ndim][: self.ndim]
+        return self._value_under(Layout(Mesh(self.comm.size), by_rows))
 
     def _read(self) -> ShardedArray:
         """The present value, for a kernel."""
@@ -155,12 +216,14 @@ class Parameter:
                 f"but its array is on {given.comm.world_ranks}"
             )
         wanted = given.dtype if dtype is None else as_dtype(dtype)
-        local = given.local
+        announce(Exposure(given))  # a tape does not follow values into a parameter
+        local = given._local
         if isinstance(local, Placeholder):
             local = derived_placeholder(local, local.shape, wanted)
         elif local is not None:
             local = local.astype(wanted, copy=given is array)
-        return ShardedArray._adopt(self.comm, local, given.shape, given.layout, wanted)
+        copy = ShardedArray._adopt(self.comm, local, given.shape, given.layout, wanted)
+        return copy._from_outside()
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from collectives._calls.access import is_dry
 from collectives._diagnostics.callsite import call_site, format_site
 from collectives._diagnostics.format import format_ranks
 from collectives.communicator import Communicator
@@ -28,29 +29,30 @@ def check_replicas(
     dtype: np.dtype[Any],
     shape: tuple[int, ...],
     layout: Layout,
+    caller: str = "to_global",
 ) -> None:
     """Raise `MismatchError` on every rank if replicas differ. If they agree, only digests move."""
     tiling = layout._tiling(shape)
-    if not tiling.replica_axes or comm._dispatcher.backend._is_dry:
+    if not tiling.replica_axes or is_dry(comm):
         return
     holders = tiling.holders.reshape(-1, tiling.holders.shape[-1])
     digest = _digest(local)
     # The highest and lowest digest of each shard: gathering them all is quadratic in the size.
     extremes = np.full((len(holders), 2), np.iinfo(np.int64).min)
     extremes[(holders == comm.rank).any(axis=1)] = digest, -digest
-    unequal = holders[_handshake(comm, "all_reduce", extremes, "max").sum(axis=1) != 0]
+    unequal = holders[handshake(comm, caller, "all_reduce", extremes, "max").sum(axis=1) != 0]
     if not unequal.size:
         return
-    digests = _handshake(comm, "all_gather", np.array([digest]), 0, None).tolist()
+    digests = handshake(comm, caller, "all_gather", np.array([digest]), 0, None).tolist()
     camps: dict[int, list[int]] = defaultdict(list)
     for rank in sorted(unequal[0].tolist()):
         camps[digests[rank]].append(rank)
     box = layout.box(shape, unequal[0, 0])
     assert box is not None
     lines = [
-        f"to_global at {format_site(call_site())} found that replicas of {format_box(box)} differ "
+        f"{caller} at {format_site(call_site())} found that replicas of {format_box(box)} differ "
         f"under {layout}",
-        *_describe(comm, local, dtype, box, sorted(camps.values(), key=len, reverse=True)),
+        *_describe(comm, caller, local, dtype, box, sorted(camps.values(), key=len, reverse=True)),
     ]
     if len(unequal) > 1:
         others = format_ranks(unequal[1:].ravel().tolist())
@@ -60,13 +62,18 @@ def check_replicas(
 
 
 def _describe(
-    comm: Communicator, local: Local | None, dtype: np.dtype[Any], box: Box, camps: list[list[int]]
+    comm: Communicator,
+    caller: str,
+    local: Local | None,
+    dtype: np.dtype[Any],
+    box: Box,
+    camps: list[list[int]],
 ) -> list[str]:
     """Show where each camp of agreeing ranks first departs from the first camp. All ranks call."""
 
     def shard_of(rank: int) -> NDArray[Any]:
         template = Placeholder(box_shape(box), dtype)
-        return _handshake(comm, "broadcast", local if comm.rank == rank else template, rank)
+        return handshake(comm, caller, "broadcast", local if comm.rank == rank else template, rank)
 
     usual, lines = shard_of(camps[0][0]), []
     for camp in camps[1 : _MOST_LINES + 1]:
@@ -82,11 +89,13 @@ def _describe(
     return lines
 
 
-def _handshake(comm: Communicator, kind: str, x: Local | None, *args: object) -> NDArray[Any]:
-    """A call that is no part of the program's traffic. Errors name it `to_global`."""
+def handshake(
+    comm: Communicator, caller: str, kind: str, x: Local | None, *args: object
+) -> NDArray[Any]:
+    """A call that is no part of the program's traffic. Errors name it after `caller`."""
     dispatcher = comm._dispatcher
-    with dispatcher.turn("to_global") as site:
-        whole = dispatcher.bare_call("to_global", site)
+    with dispatcher.turn(caller) as site:
+        whole = dispatcher.bare_call(caller, site)
     result: NDArray[Any] = dispatcher.run_part(whole, kind, x, args)
     return result
 

@@ -214,6 +214,11 @@ class Layout:
         coords = self.mesh.coords(rank)
         return coords is not None and any(coords[axis] for axis in self.partial_axes)
 
+    def _is_first_replica(self, rank: int) -> bool:
+        """Whether `rank` holds a shard, and comes first among those that hold a copy of it."""
+        coords, used = self.mesh.coords(rank), set(self.partial_axes).union(*self.cut_axes)
+        return coords is not None and not any(c for a, c in enumerate(coords) if a not in used)
+
     def _check_axes_used_once(self) -> None:
         uses = [(axes, f"cuts dim {dim}") for dim, axes in enumerate(self.cut_axes)]
         seen: dict[int, str] = {}
