@@ -1,7 +1,9 @@
 """All that a kernel is, once its shapes and attributes are known: a rule and local functions."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -19,7 +21,22 @@ class RankBoxes:
     """Which part of each array one rank works on."""
 
     inputs: tuple[Box, ...]
-    output: Box
+    outputs: tuple[Box, ...]
+
+
+@dataclass(frozen=True)
+class Summary:
+    """A few numbers for each row of a shard, which ranks exchange where a sum will not do.
+
+    A row is all of input 0 along the rule's summarised factors. `fn` returns `width` arrays, each
+    with an element for each row. Those of all the ranks that share the rows come back stacked, as
+    (ranks, width, *rows). Every rank combines the same stack, so all get the same bits.
+    """
+
+    fn: Callable[..., Any]
+    width: int
+    # From the dtype of input 0.
+    dtype: Callable[[DType], DType]
 
 
 @dataclass(frozen=True)
@@ -27,13 +44,13 @@ class Computation:
     """A kernel for given shapes and attributes. Its functions see shards, never a communicator."""
 
     rule: Rule
-    # forward(*inputs) gives this rank's term of the output.
+    # forward(*inputs) gives this rank's term of the output, or a tuple if the rule has several.
     forward: Callable[..., Any]
-    # backward(grad, *inputs) gives this rank's term of each input's gradient. None stands for 0.
+    # backward(*grads, *inputs) gives this rank's term of each input's gradient. None stands for 0.
     backward: Callable[..., Sequence[Any]] | None
     # The output's dtype from those of the inputs, for ranks that have no values to compute with.
     # It may refuse them. None leaves it to `forward`, and has those ranks take `likely_dtype`.
-    dtype: Callable[..., DType] | None = np.result_type
+    dtype: Callable[..., DType | tuple[DType, ...]] | None = np.result_type
     # Whether the local functions also take `boxes=`.
     wants_boxes: bool = False
     # rows_read(*inputs) counts the reads of each row of input 0, whose gradient is then sparse.
@@ -42,6 +59,28 @@ class Computation:
     updates_parameter: bool = False
     # Why input 0 cannot be a Parameter made from a full array, if it cannot.
     refuses_full_parameter: str | None = None
+    # Whether the call returns a tuple even of one output.
+    returns_tuple: bool = False
+    # Takes the inputs. Its stack is one more argument of `forward` and of `backward`.
+    summary: Summary | None = None
+    # Takes the arguments of `backward`, to which its stack is one more.
+    gradient_summary: Summary | None = None
+
+    def output_dtypes(self, inputs: Sequence[DType]) -> tuple[DType, ...]:
+        """The dtype of each output, as a rank with no values must assume it."""
+        dtype = (self.dtype or likely_dtype)(*inputs)
+        return dtype if isinstance(dtype, tuple) else (dtype,) * len(self.rule.outputs)
+
+    def each_output(self, returned: Any) -> Sequence[Any]:
+        """What `forward` returned, as one value for each output."""
+        if (count := len(self.rule.outputs)) == 1:
+            return [returned]
+        if not isinstance(returned, tuple | list) or len(returned) != count:
+            raise ValueError(
+                f"the rule of {self.rule.kernel} has {count} outputs, "
+                f"so its function must return a tuple of {count} arrays"
+            )
+        return returned
 
 
 def is_floating(dtype: DType) -> bool:
@@ -60,9 +99,14 @@ def likely_dtype(*dtypes: DType) -> DType:
     return np.result_type(*([dtype for dtype in dtypes if dtype.kind not in "biu"] or dtypes))
 
 
+def wide_dtype(dtype: DType) -> DType:
+    """The dtype that `widened` gives."""
+    return np.result_type(inexact_dtype(dtype), np.float32)
+
+
 def widened(x: Array) -> Array:
     """`x` in a floating type of at least 32 bits, in which sums and squares do not overflow."""
-    return x.astype(np.result_type(inexact_dtype(x.dtype), np.float32), copy=False)
+    return x.astype(wide_dtype(x.dtype), copy=False)
 
 
 def unbroadcast(grad: Array, like: Array) -> Array:
@@ -85,3 +129,12 @@ def checked_dims(kernel: str, argument: str, given: Any, ndim: int) -> tuple[int
     if len(set(indices)) < len(indices):
         raise ValueError(f"{kernel}: {argument}={given} names a dim twice")
     return indices
+
+
+def checked_number(kernel: str, argument: str, value: Any, below: float = math.inf) -> float:
+    """Return `value` as a float, once it is at least 0 and less than `below`."""
+    if not isinstance(value, Real):
+        raise TypeError(f"{kernel}: {argument} must be a number, not {value!r}")
+    if not 0 <= float(value) < below:
+        raise ValueError(f"{kernel}: {argument} must be at least 0 and below {below}, not {value}")
+    return float(value)

@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from numpy.typing import DTypeLike
 
@@ -20,7 +20,10 @@ class DefinedKernel(Kernel):
     """A kernel made by `define`."""
 
     def __init__(
-        self, notation: Notation, forward: Callable[..., Any], dtype: DType | None
+        self,
+        notation: Notation,
+        forward: Callable[..., Any],
+        dtype: DType | tuple[DType, ...] | None,
     ) -> None:
         super().__init__(self._bind, _input_names(forward, len(notation.inputs)))
         self.__name__ = self.__qualname__ = "kernel"
@@ -35,6 +38,7 @@ class DefinedKernel(Kernel):
 
         `fn(grad, *inputs, **attrs)` gets shards, and returns a gradient shaped like each input's
         shard, or None for one that has no effect. Sums across ranks follow from the rule.
+        With several outputs, `fn` starts with a `grad` for each.
         """
         self._backward = fn
         return fn
@@ -68,23 +72,40 @@ class DefinedKernel(Kernel):
 
 
 def define(
-    rule: str, whole: str | Iterable[str] = "", *, dtype: DTypeLike | None = None
+    rule: str,
+    whole: str | Iterable[str] = "",
+    *,
+    dtype: DTypeLike | Sequence[DTypeLike] | None = None,
 ) -> Callable[[Callable[..., Any]], DefinedKernel]:
     """Decorate a numpy function of shards, to make a kernel of it.
 
     `rule` names a factor for each dim, as in `"m k, k n -> m n"`. A factor is cut alike wherever
     it appears, and one that the output lacks is summed across ranks. `...` stands for dims that
     broadcast, and a number for an uncut dim of that length. `whole` lists factors that must not
-    be cut. Further arguments of a call go to the function as they are.
+    be cut. Further arguments of a call go to the function as they are. With several outputs, as
+    in `"m n -> m n, m"`, the function returns a tuple, and so does the kernel.
 
     A rank with no values to compute with takes the result's dtype to be that of the floating
-    inputs, or else of all, promoted. If the function returns another, give it as `dtype`.
+    inputs, or else of all, promoted. If the function returns another, give it as `dtype`, or a
+    tuple with one for each output.
+
+        @define("rows width -> rows", whole="width")
+        def length(x):
+            return np.linalg.norm(x, axis=1)
     """
     if not isinstance(rule, str):
         raise TypeError(f"define needs a rule, as in @define('m n -> m n'), not {rule!r}")
     names = whole.replace(",", " ").split() if isinstance(whole, str) else whole
     notation = Notation.parse(rule, {name: f"the factor {name} must stay whole" for name in names})
-    declared = None if dtype is None else as_dtype(dtype)
+    declared: DType | tuple[DType, ...] | None = None
+    if isinstance(dtype, tuple | list):
+        if len(dtype) != (count := len(notation.outputs)):
+            raise ValueError(
+                f"rule {rule!r} has {count} outputs, but dtype has {len(dtype)} entries"
+            )
+        declared = tuple(map(as_dtype, dtype))
+    elif dtype is not None:
+        declared = as_dtype(cast(DTypeLike, dtype))
     return lambda forward: DefinedKernel(notation, forward, declared)
 
 

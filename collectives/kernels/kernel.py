@@ -5,24 +5,27 @@ import inspect
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import numpy as np
+
 from collectives._calls.arguments import as_integer
-from collectives.kernels.computation import Computation
+from collectives.kernels.computation import Computation, is_floating
 from collectives.kernels.execution import execute
 from collectives.kernels.operands import as_operands, shared_communicator
 from collectives.kernels.rules.choice import Held, choose
+from collectives.kernels.rules.layout_strategy import layouts_for
 from collectives.kernels.rules.rule import Shape, Strategy
-from collectives.kernels.rules.solver import KernelLayouts, solve
-from collectives.kernels.rules.strategy import as_strategy, valid_cuts
-from collectives.sharding.array import ShardedArray
+from collectives.kernels.rules.solver import KernelLayouts
+from collectives.kernels.rules.strategy import valid_cuts
 from collectives.sharding.errors import as_shape, as_tuple
 
 
 class Kernel:
     """An operation on sharded arrays. Call it with its inputs, its attributes and `strategy=`.
 
-    A strategy gives the number of pieces for each dim of each input, such as `((2, 1), (1, 4))`.
-    With none, layouts that already agree are kept, or else the strategy that moves least is taken.
-    Every rank of the inputs' communicator makes the call.
+    A strategy gives the number of pieces for each dim of each input, such as `((2, 1), (1, 4))`,
+    or a `Layout` for each input. With none, layouts that already agree are kept, or else the
+    strategy that moves least is taken. Every rank of the inputs' communicator makes the call.
+    A kernel with several outputs returns a tuple.
     """
 
     __name__: str
@@ -34,9 +37,7 @@ class Kernel:
         self._build = build
         self._input_names = tuple(input_names)
 
-    def __call__(
-        self, *args: Any, strategy: Iterable[Iterable[int]] | None = None, **attrs: Any
-    ) -> ShardedArray:
+    def __call__(self, *args: Any, strategy: Iterable[Any] | None = None, **attrs: Any) -> Any:
         count = len(self._input_names)
         named = self._input_names[len(args) :]
         if missing := [name for name in named if name not in attrs]:
@@ -44,15 +45,12 @@ class Kernel:
         given = [*args[:count], *(attrs.pop(name) for name in named)]
         if any(hasattr(extra, "layout") for extra in args[count:]):
             raise TypeError(f"{self._signature_text()}, but was given {len(args)}")
-        comm = shared_communicator(self.__name__, given)
-        operands = as_operands(self.__name__, dict(zip(self._input_names, given, strict=True)))
-        computation = self._build(*(x.shape for x in operands), *args[count:], **attrs)
-        return execute(comm, computation, operands, strategy)
+        return self._apply(given, args[count:], attrs, strategy)
 
     def infer(
         self,
         shapes: Iterable[Iterable[int]],
-        strategy: Iterable[Iterable[int]] | None,
+        strategy: Iterable[Any] | None,
         size: int,
         **attrs: Any,
     ) -> KernelLayouts:
@@ -63,7 +61,7 @@ class Kernel:
         rule = self._computation(shapes, attrs).rule
         if strategy is None:
             return choose(rule, (Held(),) * len(rule.inputs), 1, _checked_size(size))
-        return solve(rule, as_strategy(rule, strategy), _checked_size(size))
+        return layouts_for(rule, strategy, _checked_size(size))
 
     def strategies(
         self, shapes: Iterable[Iterable[int]], size: int, **attrs: Any
@@ -79,11 +77,33 @@ class Kernel:
         # Copied and pickled by name, as a function is.
         return self.__qualname__
 
+    def _apply(
+        self, given: Sequence[Any], extras: Sequence[Any], attrs: dict[str, Any], strategy: Any
+    ) -> Any:
+        comm = shared_communicator(self.__name__, given)
+        names = self._names_for(len(given))
+        operands = as_operands(self.__name__, dict(zip(names, given, strict=True)))
+        computation = self._bound([x.shape for x in operands], extras, attrs)
+        has_array = any(
+            isinstance(value, np.ndarray) and is_floating(value.dtype)
+            for value in (*extras, *attrs.values())
+        )
+        results = execute(comm, computation, operands, strategy, has_array)
+        return tuple(results) if len(results) > 1 or computation.returns_tuple else results[0]
+
+    def _names_for(self, count: int) -> Sequence[str]:
+        return self._input_names
+
+    def _bound(
+        self, shapes: Sequence[Shape], extras: Sequence[Any], attrs: dict[str, Any]
+    ) -> Computation:
+        return self._build(*shapes, *extras, **attrs)
+
     def _computation(self, shapes: Iterable[Iterable[int]], attrs: dict[str, Any]) -> Computation:
         given: list[Shape] = [as_shape(shape) for shape in as_tuple(shapes, "shapes")]
-        if len(given) != len(self._input_names):
+        if len(given) != len(self._names_for(len(given))):
             raise ValueError(f"{self._signature_text()}, but shapes has {len(given)}: {shapes}")
-        return self._build(*given, **attrs)
+        return self._bound(given, (), attrs)
 
     def _signature_text(self) -> str:
         names = self._input_names
@@ -92,14 +112,35 @@ class Kernel:
         )
 
 
-def kernel(*, inputs: int) -> Callable[[Callable[..., Computation]], Kernel]:
+class ListKernel(Kernel):
+    """A kernel whose first argument is a list of any number of inputs."""
+
+    def __call__(self, *args: Any, strategy: Iterable[Any] | None = None, **attrs: Any) -> Any:
+        (name,) = self._input_names
+        given = args[0] if args else attrs.pop(name, None)
+        if not isinstance(given, list | tuple) or not given:
+            raise TypeError(f"{self.__name__} needs a list of arrays, not {given!r}")
+        return self._apply(given, args[1:], attrs, strategy)
+
+    def _names_for(self, count: int) -> Sequence[str]:
+        return [f"{self._input_names[0]}[{index}]" for index in range(max(count, 1))]
+
+    def _bound(
+        self, shapes: Sequence[Shape], extras: Sequence[Any], attrs: dict[str, Any]
+    ) -> Computation:
+        return self._build(shapes, *extras, **attrs)
+
+
+def kernel(
+    *, inputs: int, kind: type[Kernel] = Kernel
+) -> Callable[[Callable[..., Computation]], Kernel]:
     """Make a kernel of a function whose first parameters are the shapes of its `inputs`."""
 
     def decorate(build: Callable[..., Computation]) -> Kernel:
         parameters = [
             p.replace(annotation=p.empty) for p in inspect.signature(build).parameters.values()
         ]
-        made = Kernel(build, [parameter.name for parameter in parameters[:inputs]])
+        made = kind(build, [parameter.name for parameter in parameters[:inputs]])
         # What help() shows: users pass arrays, not shapes.
         strategy = inspect.Parameter("strategy", inspect.Parameter.KEYWORD_ONLY, default=None)
         vars(made)["__signature__"] = inspect.Signature([*parameters, strategy])

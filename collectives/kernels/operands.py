@@ -21,6 +21,10 @@ _SHARDED = (ShardedArray, Parameter)
 _PYTHON_NUMBERS = (bool, int, float, complex)
 
 
+class Number(np.ndarray[Any, Any]):
+    """A Python number as a 0-d array. A tape takes it for a constant, whatever was read before."""
+
+
 def shared_communicator(kernel: str, given: Sequence[Any]) -> Communicator:
     """The communicator of the sharded inputs, once there are some and they agree."""
     comms = [x.comm for x in given if isinstance(x, _SHARDED)]
@@ -70,11 +74,12 @@ def bring(comm: Communicator, x: Operand, layout: Layout) -> ShardedArray:
         return laid_out(x._read(), layout)
     if isinstance(x, ShardedArray):
         return laid_out(x, layout)
-    return ShardedArray.from_global(comm, x, layout)
+    brought = ShardedArray.from_global(comm, x, layout)
+    return brought._copy() if isinstance(x, Number) else brought
 
 
 def _as_number(x: Any, dtypes: Sequence[np.dtype[Any]]) -> Array:
     dtype = np.result_type(bool, *dtypes)
     # numpy does not count bfloat16 as a floating type, and would widen it.
     keeps = is_floating(dtype) and not isinstance(x, complex)
-    return np.asarray(x, dtype if keeps else np.result_type(dtype, x))
+    return np.asarray(x, dtype if keeps else np.result_type(dtype, x)).view(Number)

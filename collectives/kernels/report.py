@@ -68,7 +68,7 @@ class LayoutReport(Listener):
         if isinstance(event, Move) and event.source in self._computed:
             self._computed.add(event.result)
         elif isinstance(event, Application):
-            self._computed.add(event.result)
+            self._computed.update(event.results)
             rule = event.computation.rule
             for term, operand, laid in zip(rule.inputs, event.operands, event.inputs, strict=True):
                 if isinstance(operand, Parameter):
@@ -92,7 +92,7 @@ class LayoutReport(Listener):
 
 
 def _entry(name: str, kind: str, x: ShardedArray) -> LayoutEntry:
-    slice_shape = None if x.local is None else x.local.shape
+    slice_shape = None if x._local is None else x._local.shape
     return LayoutEntry(name, kind, x.shape, x.layout, *x.layout.to_tensor_map(), slice_shape)
 
 

@@ -38,7 +38,7 @@ def compute_all(
 ) -> list[ShardedArray]:
     """Make an array for each spec from `fn(*shards)`, with no call. All must be on one mesh."""
     comm = inputs[0].comm
-    shards = [x.local for x in inputs]
+    shards = [x._local for x in inputs]
     arrays = [read_only(shard) for shard in shards if isinstance(shard, np.ndarray)]
     absent = [shard for shard in shards if isinstance(shard, Placeholder)]
     values = fn(*arrays) if len(arrays) == len(shards) else [None] * len(specs)

@@ -1,5 +1,6 @@
 """Calls that cover every kernel and attribute, and helpers to make them."""
 
+import numpy as np
 import pytest
 
 from collectives import kernels
@@ -41,6 +42,22 @@ CASES = [
     ("embedding_lookup", [(8, 2), (3, 4)], {"manual_split_with_offset": ((3, 100), (5, 7))}),
     ("scatter_update", [(3, 4), (6,), (6, 4)], {}),
     ("scatter_update", [(5, 2, 2), (2, 2), (2, 2, 2, 2)], {}),
+    ("sub", [(4, 1), (4, 6)], {}),
+    ("div", [(4, 6), (6,)], {}),
+    ("pow", [(4, 6), (4, 1)], {}),
+    *((name, [(4, 6)], {}) for name in ("neg", "exp", "log", "sqrt", "tanh", "silu", "gelu")),
+    ("gelu", [(4, 6)], {"approximate": "tanh"}),
+    ("max", [(4, 6)], {"axis": 1}),
+    ("max", [(2, 4, 2)], {"axis": (0, 2)}),
+    ("max", [(4, 6)], {}),
+    ("layer_norm", [(2, 4, 6), (6,), (6,)], {}),
+    ("rms_norm", [(4, 8), (8,)], {"eps": 0.1}),
+    ("cross_entropy", [(4, 8), (4,)], {}),
+    ("cross_entropy", [(2, 4, 4), (2, 4)], {"ignore_index": -100}),
+    ("attention", [(2, 2, 4, 3)] * 3, {"causal": True}),
+    ("attention", [(2, 4, 3), (1, 5, 3), (1, 5, 2)], {"scale": 0.3}),
+    ("slice", [(4, 6, 2)], {"index": np.s_[:, 5:0:-2]}),
+    ("slice", [(3, 4, 2)], {"index": np.s_[-1, None, ..., 0:9]}),
 ]
 
 each_case = pytest.mark.parametrize(("name", "shapes", "attrs"), CASES, ids=str)

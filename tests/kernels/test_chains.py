@@ -17,6 +17,9 @@ from tests.support.properties import seeded
 from tests.workloads.ways import assert_same_under_mpi, described
 
 LENGTHS = st.sampled_from([2, 4, 3, 6])
+# Those that take any real values, in any shape.
+KERNELS = sorted({*NUMPY} - {"attention", "div", "exp", "log", "pow", "sqrt"})
+ELEMENTWISE = ("relu", "neg", "tanh", "silu", "gelu")
 
 
 class Chain:
@@ -52,9 +55,11 @@ class Chain:
     def draw_step(self, draw, x):
         shape = self.shapes[x]
         needs_dims = {"add": 0, "mul": 0, "relu": 0, "redistribute": 0, "matmul": 2}
-        names = [name for name in [*NUMPY, "redistribute"] if len(shape) >= needs_dims.get(name, 1)]
+        names = [
+            name for name in [*KERNELS, "redistribute"] if len(shape) >= needs_dims.get(name, 1)
+        ]
         name = names[self.rng.integers(len(names))]
-        if name in ("add", "mul"):
+        if name in ("add", "mul", "sub"):
             other = tuple(draw(st.sampled_from([n, 1])) for n in shape[draw(st.integers(0, 1)) :])
             return name, draw(st.permutations([x, self.operand(draw, other)])), {}
         if name == "matmul":
@@ -65,6 +70,11 @@ class Chain:
             return name, [x, self.operand(draw, other[:: -1 if attrs["transpose_b"] else 1])], attrs
         if name == "softmax_cross_entropy":
             return name, [x, self.operand(draw, shape)], {}
+        if name == "cross_entropy":
+            return name, [x, self.rng.integers(shape[-1], size=shape[:-1])], {}
+        if name in ("layer_norm", "rms_norm"):
+            others = [self.operand(draw, shape[-1:]) for _ in range(1 + (name == "layer_norm"))]
+            return name, [x, *others], {"eps": 0.5}
         if name == "embedding_lookup":
             return name, [x, self.rng.integers(shape[0], size=(draw(LENGTHS),))], {}
         if name == "scatter_update":
@@ -82,7 +92,9 @@ class Chain:
         if name == "reshape":
             rows = [n for n in (1, 2, 3, 4, 6) if np.prod(shape) % n == 0]
             return {"shape": (draw(st.sampled_from(rows)), -1)}
-        return {} if name == "relu" else {"axis": draw(st.integers(0, len(shape) - 1))}
+        if name == "slice":
+            return {"index": np.s_[..., :: draw(st.sampled_from([1, -1, 2]))]}
+        return {} if name in ELEMENTWISE else {"axis": draw(st.integers(0, len(shape) - 1))}
 
     def add_step(self, draw, name, operands, attrs):
         shapes = [self.shapes[x] if isinstance(x, int) else x.shape for x in operands]

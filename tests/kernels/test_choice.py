@@ -8,7 +8,7 @@ import pytest
 import collectives
 import fakehccl
 from collectives import Placeholder, kernels
-from collectives.kernels import choice
+from collectives.kernels.rules import choice
 from collectives.sharding import Layout, Mesh, Parameter, ShardedArray
 from tests.kernels.cases import cut, whole
 

@@ -131,7 +131,7 @@ def test_backward_returns_a_gradient_for_each_input():
     ("rule", "whole", "message"),
     [
         ("m n", "", "needs one '->'"),
-        ("m n -> m, n", "", "several outputs"),
+        ("m n -> m, k", "", "no input has the output's factor 'k'"),
         ("mk,kn->mn", "", "no input has the output's factor 'mn'.*spaces"),
         ("(m n) -> m", "", r"'\(m' is not a name"),
         ("m m -> m", "", "has the factor 'm' twice; list it in whole="),

@@ -1,5 +1,7 @@
 """Each kernel in plain numpy, and gradients by finite differences. Nothing here imports ours."""
 
+import math
+
 import numpy as np
 
 
@@ -38,7 +40,47 @@ def scatter_update(x, indices, updates):
     return result
 
 
+def gelu(x, approximate="none"):
+    if approximate == "tanh":
+        return 0.5 * x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
+    return 0.5 * x * (1 + np.vectorize(math.erf, otypes=[float])(x / math.sqrt(2)))
+
+
+def layer_norm(x, gain, bias, eps=1e-5):
+    return (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + eps) * gain + bias
+
+
+def cross_entropy(logits, labels, ignore_index=None):
+    losses = np.zeros(labels.shape, logits.dtype)
+    for where in np.ndindex(labels.shape):
+        if labels[where] != ignore_index:
+            losses[where] = -np.log(softmax(logits[where])[labels[where]])
+    return losses
+
+
+def attention(q, k, v, causal=False, scale=None):
+    powers = np.exp(matmul(q, k, transpose_b=True) * (scale or q.shape[-1] ** -0.5))
+    powers = np.tril(powers) if causal else powers
+    return powers / powers.sum(-1, keepdims=True) @ v
+
+
 NUMPY = {
+    "sub": lambda a, b: a - b,
+    "div": lambda a, b: a / b,
+    "pow": lambda a, b: a**b,
+    "neg": lambda x: -x,
+    "exp": np.exp,
+    "log": np.log,
+    "sqrt": np.sqrt,
+    "tanh": np.tanh,
+    "silu": lambda x: x / (1 + np.exp(-x)),
+    "gelu": gelu,
+    "max": np.max,
+    "layer_norm": layer_norm,
+    "rms_norm": lambda x, gain, eps=1e-6: x / np.sqrt((x * x).mean(-1, keepdims=True) + eps) * gain,
+    "cross_entropy": cross_entropy,
+    "attention": attention,
+    "slice": lambda x, index: x[index],
     "matmul": matmul,
     "add": lambda a, b: a + b,
     "mul": lambda a, b: a * b,
@@ -79,6 +121,11 @@ def random_inputs(name, shapes, attrs, dtype=np.float64):
         inputs[1] = indices_within(rng, shapes[1], blocks)
     elif blocks := attrs.get("manual_split_with_offset"):
         inputs[1] = indices_within(rng, shapes[1], blocks)
+    elif name in ("log", "sqrt", "pow", "div"):
+        inputs = [np.abs(x) + 1 for x in inputs]
+    elif name == "cross_entropy":
+        inputs[1] = rng.integers(shapes[0][-1], size=shapes[1])
+        inputs[1].flat[1] = attrs.get("ignore_index", 0)
     elif name in ("embedding_lookup", "scatter_update"):
         spare = 2 if attrs.get("out_of_range") == "zero" else 0
         rows = rng.integers(-spare, shapes[0][0] + spare, size=shapes[1])

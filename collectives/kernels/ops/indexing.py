@@ -1,7 +1,7 @@
 """Kernels that read or write the rows that an array of indices names."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -42,6 +42,9 @@ def embedding_lookup(
         row, each = _row_and_index_words(table, indices)
         text = f"rows {row}, {each} -> {each} {row}"
         rule = read_rule("embedding_lookup", text, {"table": table, "indices": indices})
+        # The mesh is that of MindSpore's Gather.
+        order = tuple(f"{each} rows {row}".split())
+        rule = replace(rule, mesh_order=order, repeats_first_if_cut=("rows",))
         blocks = RowBlocks((table[0],), (offset,))
     else:
         blocks = read_split(manual_split, manual_split_with_offset, offset)

@@ -74,7 +74,7 @@ def manual_rule(table: Shape, indices: Shape, blocks: RowBlocks) -> Rule:
         )
     table_term = replace(apart.inputs[0], factors=("j", "width"), row_pieces=blocks.counts)
     return ManualSplitRule(
-        apart.kernel, (table_term, apart.inputs[1]), apart.output, ("j", "width", "i")
+        apart.kernel, (table_term, apart.inputs[1]), apart.outputs, ("j", "width", "i")
     )
 
 

@@ -27,7 +27,7 @@ def matmul(
     text = f"... {left}, ... {right} -> ... m n"
     rule = read_rule("matmul", text, {"a": a, "b": b}, order="... m k n")
     if reduce_scatter:
-        rule = replace(rule, scattered_dim=len(rule.output.shape) - 2)
+        rule = replace(rule, scattered_dim=len(rule.outputs[0].shape) - 2)
 
     def forward(a: Array, b: Array) -> Array:
         return _transposed(a, transpose_a) @ _transposed(b, transpose_b)

@@ -1,13 +1,17 @@
-"""Sums and means over dims."""
+"""Sums, means and maxima over dims."""
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from collectives._calls.arrays import Array
 from collectives.kernels.computation import (
     Computation,
+    DType,
+    Summary,
     checked_dims,
     inexact_dtype,
     is_floating,
@@ -44,6 +48,45 @@ def mean(x: Shape, axis: Dims = None) -> Computation:
         lambda grad, x: [_spread(widened(grad) / count, dims, x)],
         dtype=inexact_dtype,
     )
+
+
+@kernel(inputs=1)
+def max(x: Shape, axis: Dims = None) -> Computation:
+    """The maximum over one dim, several, or by default all. Cutting them costs an all-gather.
+
+    Elements that tie share the gradient equally, whichever ranks hold them.
+    """
+    rule, dims = _reduction("max", x, axis)
+    if any(x[dim] == 0 for dim in dims):
+        raise ValueError(f"max: x has shape {x}, so there is no element to take along {axis=}")
+
+    def peak(peaks: Array) -> Any:
+        return peaks.max(axis=(0, 1))
+
+    def is_peak(x: Array, peaks: Array) -> Any:
+        return x == np.expand_dims(peak(peaks), dims)
+
+    def backward(grad: Array, x: Array, peaks: Array, ties: Array) -> list[Array]:
+        with np.errstate(divide="ignore", invalid="ignore"):  # a NaN ties with nothing
+            share = widened(grad) / ties.sum(axis=(0, 1))
+            return [is_peak(x, peaks) * np.expand_dims(share, dims)]
+
+    return Computation(
+        replace(rule, summarised=rule.lacking(rule.outputs[0])),
+        lambda x, peaks: peak(peaks),
+        backward,
+        summary=Summary(lambda x: [x.max(axis=dims, initial=_lowest(x.dtype))], 1, np.dtype),
+        gradient_summary=Summary(
+            lambda grad, x, peaks: [is_peak(x, peaks).sum(axis=dims)], 1, lambda _: np.dtype("i8")
+        ),
+    )
+
+
+def _lowest(dtype: DType) -> Any:
+    """The maximum of an empty shard."""
+    if dtype.kind == "b":
+        return False
+    return np.iinfo(dtype).min if dtype.kind in "iu" else -np.inf
 
 
 def _reduction(name: str, shape: Shape, axis: Dims) -> tuple[Rule, tuple[int, ...]]:

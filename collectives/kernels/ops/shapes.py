@@ -36,7 +36,7 @@ def reshape(x: Shape, shape: int | Sequence[int]) -> Computation:
     """
     return Computation(
         _reshape_rule(x, _resolved(x, shape)),
-        lambda x, boxes: x.reshape(box_shape(boxes.output)),
+        lambda x, boxes: x.reshape(box_shape(boxes.outputs[0])),
         lambda grad, x, boxes: [grad.reshape(x.shape)],
         wants_boxes=True,
     )
@@ -60,7 +60,7 @@ def _reshape_rule(old: Shape, new: Shape) -> Rule:
     return Rule(
         "reshape",
         (Term("x", old, factors),),
-        Term("the output", new, output),
+        (Term("the output", new, output),),
         factors,
         whole=tuple((factor, reason) for factor in factors if factor not in output),
     )

@@ -1,11 +1,22 @@
-"""Softmax, and the loss that is built on it."""
+"""Softmax, and the losses that are built on it."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from collectives._calls.arguments import as_integer
 from collectives._calls.arrays import Array
-from collectives.kernels.computation import Computation, checked_dims, inexact_dtype, widened
+from collectives.kernels.computation import (
+    Computation,
+    DType,
+    RankBoxes,
+    Summary,
+    checked_dims,
+    inexact_dtype,
+    wide_dtype,
+    widened,
+)
 from collectives.kernels.kernel import kernel
 from collectives.kernels.rules.notation import numbered, read_rule
 from collectives.kernels.rules.rule import Shape
@@ -19,11 +30,11 @@ def softmax(x: Shape, axis: int = -1) -> Computation:
     whole = {f"d{dim}": "softmax's axis cannot be cut" for dim in dims}
 
     def backward(grad: Array, x: Array) -> list[Array]:
-        y = _softmax(x, dims)
+        y = probabilities(x, dims)
         return [y * (grad - (grad * y).sum(axis=dims, keepdims=True))]
 
     rule = read_rule("softmax", f"{words} -> {words}", {"x": x}, whole=whole)
-    return Computation(rule, lambda x: _softmax(x, dims), backward, dtype=inexact_dtype)
+    return Computation(rule, lambda x: probabilities(x, dims), backward, dtype=inexact_dtype)
 
 
 @kernel(inputs=2)
@@ -35,7 +46,8 @@ def softmax_cross_entropy(logits: Shape, labels: Shape) -> Computation:
     if logits != labels:
         raise ValueError(
             f"softmax_cross_entropy takes dense labels, one-hot for instance, in the logits' "
-            f"shape {logits}, but the labels have shape {labels}"
+            f"shape {logits}, but the labels have shape {labels}; "
+            "for integer labels use cross_entropy"
         )
     rule = read_rule(
         "softmax_cross_entropy",
@@ -52,10 +64,85 @@ def softmax_cross_entropy(logits: Shape, labels: Shape) -> Computation:
         each_row = grad[..., None]
         # A row's labels need not add up to 1.
         weight = widened(labels).sum(axis=-1, keepdims=True)
-        for_logits = each_row * (_softmax(logits, (-1,)) * weight - labels)
+        for_logits = each_row * (probabilities(logits, (-1,)) * weight - labels)
         return [for_logits, -each_row * _log_softmax(logits)]
 
     return Computation(rule, forward, backward, dtype=inexact_dtype)
+
+
+@kernel(inputs=2)
+def cross_entropy(logits: Shape, labels: Shape, *, ignore_index: int | None = None) -> Computation:
+    """`-log(softmax(logits))[label]` for each row, over the last dim, with integer labels.
+
+    The classes may be cut. That costs one all-gather of three numbers for each row, and no call
+    in the backward pass. A row whose label is `ignore_index` has a loss and a gradient of 0. Any
+    other label that names no class raises IndexError.
+
+        loss = kernels.mean(kernels.cross_entropy(logits, next_tokens))
+    """
+    if not logits or logits[:-1] != labels:
+        raise ValueError(
+            f"cross_entropy takes one integer label for each row of logits of shape {logits}, "
+            f"but the labels have shape {labels}; for dense labels use softmax_cross_entropy"
+        )
+    ignored = None if ignore_index is None else as_integer(ignore_index, "ignore_index")
+    shapes = {"logits": logits, "labels": labels}
+    rule = read_rule("cross_entropy", "... classes, ... -> ...", shapes)
+    classes = logits[-1]
+
+    def counts(labels: Array) -> Any:
+        return np.full(labels.shape, True) if ignored is None else labels != ignored
+
+    def is_label(labels: Array, boxes: RankBoxes) -> Any:
+        held = boxes.inputs[0][-1]
+        return np.arange(held.start, held.stop) == labels[..., None]
+
+    def summarise(logits: Array, labels: Array, boxes: RankBoxes) -> list[Any]:
+        if (outside := labels[counts(labels) & ((labels < 0) | (labels >= classes))]).size:
+            raise IndexError(
+                f"cross_entropy: label {outside[0]} is outside [0, {classes}), the classes; "
+                "if it marks padding, pass it as ignore_index="
+            )
+        x = widened(logits)
+        # Finite even where this rank's classes are all masked with -inf, or it has none.
+        peak = x.max(axis=-1, initial=np.finfo(x.dtype).min)
+        total = np.exp(x - peak[..., None]).sum(axis=-1)
+        return [peak, total, np.where(is_label(labels, boxes), x, 0).sum(axis=-1)]
+
+    def forward(logits: Array, labels: Array, summaries: Array, boxes: RankBoxes) -> Any:
+        peak, total = _peak_and_total(summaries)
+        return np.where(counts(labels), np.log(total) + (peak - summaries[:, 2].sum(axis=0)), 0)
+
+    def backward(
+        grad: Array, logits: Array, labels: Array, summaries: Array, boxes: RankBoxes
+    ) -> list[Any]:
+        peak, total = _peak_and_total(summaries)
+        chances = np.exp(widened(logits) - peak[..., None]) / total[..., None]
+        slopes = grad[..., None] * (chances - is_label(labels, boxes))
+        return [np.where(counts(labels)[..., None], slopes, 0), None]
+
+    return Computation(
+        replace(rule, summarised=("classes",)),
+        forward,
+        backward,
+        dtype=_loss_dtype,
+        wants_boxes=True,
+        summary=Summary(summarise, 3, wide_dtype),
+    )
+
+
+def _peak_and_total(summaries: Array) -> tuple[Any, Any]:
+    """Each whole row's highest logit, and its sum of `exp(logit - highest)`."""
+    peaks, totals = summaries[:, 0], summaries[:, 1]
+    peak = peaks.max(axis=0)
+    with np.errstate(over="ignore"):  # the lowest float less a large peak
+        return peak, (totals * np.exp(peaks - peak)).sum(axis=0)
+
+
+def _loss_dtype(logits: DType, labels: DType) -> DType:
+    if labels.kind not in "iu":
+        raise TypeError(f"cross_entropy: the labels must be integers, not {labels}")
+    return inexact_dtype(logits)
 
 
 def _shifted(x: Array, dims: tuple[int, ...]) -> Any:
@@ -64,7 +151,8 @@ def _shifted(x: Array, dims: tuple[int, ...]) -> Any:
     return x - x.max(axis=dims, keepdims=True, initial=-np.inf)
 
 
-def _softmax(x: Array, dims: tuple[int, ...]) -> Any:
+def probabilities(x: Array, dims: tuple[int, ...]) -> Any:
+    """The softmax of a shard that has all of `dims`, in at least float32."""
     powers = np.exp(_shifted(x, dims))
     return powers / powers.sum(axis=dims, keepdims=True)
 

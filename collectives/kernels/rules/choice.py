@@ -9,7 +9,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from collectives.kernels.rules.rule import Rule, Shape, Strategy, Term
-from collectives.kernels.rules.solver import Cut, KernelLayouts, arrange, cuts_of, layout_of, solve
+from collectives.kernels.rules.solver import (
+    Cut,
+    KernelLayouts,
+    arrange,
+    cuts_of,
+    layout_of,
+    solve,
+    summary_layouts,
+)
 from collectives.kernels.rules.strategy import valid_cuts
 from collectives.sharding.layouts.layout import Layout
 from collectives.sharding.layouts.mesh import Mesh
@@ -37,7 +45,12 @@ def choose(rule: Rule, held: tuple[Held, ...], itemsize: int, size: int) -> Kern
         return kept
 
     def traffic(layouts: KernelLayouts) -> int:
-        moved = plan_redistribution(rule.output.shape, layouts._computed, layouts.output).total
+        moves = [
+            *zip((t.shape for t in rule.outputs), layouts._computed, layouts.outputs, strict=True)
+        ]
+        if rule.summarised:
+            moves.append(summary_layouts(rule, layouts.inputs[0], 1))
+        moved = sum(plan_redistribution(*move).total for move in moves)
         return moved * itemsize + sum(
             plan_redistribution(term.shape, each.layout, layout).total * each.itemsize
             for term, each, layout in zip(rule.inputs, held, layouts.inputs, strict=True)
@@ -52,6 +65,10 @@ def choose(rule: Rule, held: tuple[Held, ...], itemsize: int, size: int) -> Kern
         layouts = solve(rule, strategy, size)
         costs[traffic(layouts), place] = layouts
     least, place = min(costs)
+    # Named axes say that one mesh serves the whole model, so stay on it unless that costs more.
+    staying = min(_on_named_meshes(rule, _placed(held)), key=traffic, default=None)
+    if staying is not None and traffic(staying) <= least:
+        return staying
     # Slicing a plain array to fit an uneven neighbour can beat every strategy.
     return kept if kept is not None and traffic(kept) < least else costs[least, place]
 
@@ -81,9 +98,11 @@ def _candidates(
         return [n // cuts[f] if f else n for n, f in zip(term.shape, term.factors, strict=True)]
 
     def floor(cuts: Mapping[str, int]) -> int:
-        terms = math.prod(cuts[factor] for factor in rule.summed)
         passes = 2 if rule.scattered_dim is None else 1  # an all-reduce scatters, then gathers
-        total = passes * (size - size // terms) * math.prod(piece(rule.output, cuts)) * itemsize
+        total = 0
+        for output in rule.outputs:
+            terms = math.prod(cuts[factor] for factor in rule.summed(output))
+            total += passes * (size - size // terms) * math.prod(piece(output, cuts)) * itemsize
         for index, old in longest.items():
             # At best, each rank's old box overlaps its new one as far as their lengths allow.
             new = piece(rule.inputs[index], cuts)
@@ -112,6 +131,14 @@ def _kept(rule: Rule, placed: Sequence[tuple[int, Layout]]) -> KernelLayouts | N
         if sum(layouts.inputs[index] == same for index, same in restated) == len(placed):
             return layouts
     return None
+
+
+def _on_named_meshes(rule: Rule, placed: Sequence[tuple[int, Layout]]) -> Iterator[KernelLayouts]:
+    """For each input on a mesh with names, the layouts in which the other inputs yield to it."""
+    for index, layout in placed:
+        if layout.mesh.names:
+            beside = [(i, other) for i, other in placed if other.mesh == layout.mesh]
+            yield _adopt(rule, layout.mesh, [(index, layout), *beside])
 
 
 def _adopt(rule: Rule, mesh: Mesh, given: Sequence[tuple[int, Layout]]) -> KernelLayouts:

@@ -16,7 +16,7 @@ class Notation:
     """A rule's text in words: factors, `...`, and numbers for uncut dims of a fixed length."""
 
     inputs: tuple[Words, ...]
-    output: Words
+    outputs: tuple[Words, ...]
     # Each word that cannot be cut, with the reason.
     whole: tuple[tuple[str, str], ...]
 
@@ -26,10 +26,10 @@ class Notation:
         if text.count("->") != 1:
             raise ValueError(f"rule {text!r} needs one '->', as in 'm k, k n -> m n'")
         left, right = text.split("->")
-        if "," in right:
-            raise ValueError(f"rule {text!r} has several outputs, but a kernel has one")
-        inputs = tuple(tuple(term.split()) for term in left.split(","))
-        notation = cls(inputs, tuple(right.split()), tuple((whole or {}).items()))
+        inputs, outputs = (
+            tuple(tuple(term.split()) for term in side.split(",")) for side in (left, right)
+        )
+        notation = cls(inputs, outputs, tuple((whole or {}).items()))
         if problem := notation._problem():
             raise ValueError(f"in rule {text!r}, {problem}")
         return notation
@@ -52,13 +52,19 @@ class Notation:
             for (name, shape), words in given
         ]
         lengths = _lengths(kernel, terms)
-        output = expand(self.output)
-        output_shape = tuple(int(word) if word.isdecimal() else lengths[word] for word in output)
+        outputs = [
+            Term(
+                output_name(index, len(self.outputs)),
+                tuple(int(word) if word.isdecimal() else lengths[word] for word in words),
+                words,
+            )
+            for index, words in enumerate(map(expand, self.outputs))
+        ]
         appearing = expand(order.split() or [word for words in self.inputs for word in words])
         return Rule(
             kernel,
             tuple(_without_fixed_dims(term, lengths) for term in terms),
-            _without_fixed_dims(Term("the output", output_shape, output), lengths),
+            tuple(_without_fixed_dims(term, lengths) for term in outputs),
             tuple(word for word in dict.fromkeys(appearing) if not word.isdecimal()),
             tuple((factor, reason) for word, reason in self.whole for factor in expand([word])),
         )
@@ -66,7 +72,7 @@ class Notation:
     def _problem(self) -> str | None:
         known = {word for words in self.inputs for word in words}
         whole = dict(self.whole)
-        for words in (*self.inputs, self.output):
+        for words in (*self.inputs, *self.outputs):
             for word in words:
                 if word.isdecimal():
                     continue
@@ -94,6 +100,11 @@ def read_rule(
 ) -> Rule:
     """Parse `text` and fit it to `shapes`."""
     return Notation.parse(text, whole).bind(kernel, shapes, order)
+
+
+def output_name(index: int, count: int) -> str:
+    """What messages call one of a kernel's `count` outputs."""
+    return "the output" if count == 1 else f"output {index}"
 
 
 def numbered(prefix: str, indices: Sequence[int]) -> str:

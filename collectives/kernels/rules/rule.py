@@ -27,22 +27,26 @@ class Term:
 
 @dataclass(frozen=True)
 class Rule:
-    """A rule for inputs of known shapes. A factor that the output lacks is summed."""
+    """A rule for inputs of known shapes. A factor that an output lacks is summed."""
 
     kernel: str
     inputs: tuple[Term, ...]
-    output: Term
-    # Every factor, in the order of the mesh's axes.
+    outputs: tuple[Term, ...]
+    # Every factor. This is the order of the mesh's axes, unless `mesh_order` gives another.
     factors: tuple[str, ...]
     # The factors that cannot be cut, each with the reason.
     whole: tuple[tuple[str, str], ...] = ()
     # The dim of the output over which the sum is scattered, instead of being left on every rank.
     scattered_dim: int | None = None
+    # Factors of input 0 along which ranks exchange a `Summary`. They are never summed.
+    summarised: tuple[str, ...] = ()
+    mesh_order: tuple[str, ...] = ()
+    # Factors that, when cut, put the mesh's repeat axis first instead of last, as MindSpore does.
+    repeats_first_if_cut: tuple[str, ...] = ()
 
-    @property
-    def summed(self) -> tuple[str, ...]:
-        """The factors that the output lacks."""
-        return self.lacking(self.output)
+    def summed(self, output: Term) -> tuple[str, ...]:
+        """The factors along which ranks hold the terms of `output`."""
+        return tuple(factor for factor in self.lacking(output) if factor not in self.summarised)
 
     def lacking(self, term: Term) -> tuple[str, ...]:
         """The factors that `term` does not have."""
@@ -50,7 +54,7 @@ class Rule:
 
     def dims_of(self, factor: str) -> list[tuple[Term, int]]:
         """Wherever `factor` appears, inputs first."""
-        terms = (*self.inputs, self.output)
+        terms = (*self.inputs, *self.outputs)
         return [(t, dim) for t in terms for dim, each in enumerate(t.factors) if each == factor]
 
     def strategy_of(self, cuts: dict[str, int]) -> Strategy:

@@ -7,7 +7,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from collectives.kernels.rules.rule import Rule, Strategy, Term
+from collectives.kernels.rules.rule import Rule, Shape, Strategy, Term
 from collectives.kernels.rules.strategy import checked_cuts
 from collectives.sharding.layouts.layout import Layout, shortest_spelling
 from collectives.sharding.layouts.mesh import Mesh
@@ -18,20 +18,25 @@ from collectives.sharding.layouts.tiling import Tiling
 class KernelLayouts:
     """The layouts in which a kernel works, all on one mesh.
 
-    `inputs` has one for each input, and `output` is the result's, with its sums resolved.
+    `inputs` has one for each input, and `outputs` one for each result, with its sums resolved.
     `gradients` are those of the inputs' gradients as the ranks compute them: each has a pending
     sum over the cut factors that its input lacks, and never over the repeat axis.
     """
 
     inputs: tuple[Layout, ...]
-    output: Layout
+    outputs: tuple[Layout, ...]
     gradients: tuple[Layout, ...]
-    # The output as the ranks compute it, before its sums are resolved.
-    _computed: Layout = field(repr=False)
+    # The outputs as the ranks compute them, before their sums are resolved.
+    _computed: tuple[Layout, ...] = field(repr=False)
+
+    @property
+    def output(self) -> Layout:
+        """The layout of the first result, which for most kernels is the only one."""
+        return self.outputs[0]
 
     @property
     def mesh(self) -> Mesh:
-        """The cut factors in order of first appearance, then the repeat axis."""
+        """For a strategy of numbers, an axis for each cut factor and one for the repeats."""
         return self.output.mesh
 
 
@@ -61,10 +66,14 @@ class Cut:
 @lru_cache(maxsize=1024)
 def solve(rule: Rule, strategy: Strategy, size: int) -> KernelLayouts:
     """Check `strategy`, and lay the kernel out on `size` ranks."""
-    counts = {factor: n for factor, n in checked_cuts(rule, strategy, size).items() if n > 1}
+    cuts = checked_cuts(rule, strategy, size)
+    counts = {f: cuts[f] for f in rule.mesh_order or rule.factors if cuts[f] > 1}
     repeats = size // math.prod(counts.values())
-    shape = [*counts.values(), repeats] if repeats > 1 or not counts else counts.values()
-    return arrange(rule, Mesh(shape), {f: Cut((axis,)) for axis, f in enumerate(counts)})
+    if repeats > 1 and not counts.keys().isdisjoint(rule.repeats_first_if_cut):
+        shape, first = [repeats, *counts.values()], 1
+    else:
+        shape, first = [*counts.values(), *[repeats] * (repeats > 1 or not counts)], 0
+    return arrange(rule, Mesh(shape), {f: Cut((axis,)) for axis, f in enumerate(counts, first)})
 
 
 def arrange(rule: Rule, mesh: Mesh, cuts: Mapping[str, Cut]) -> KernelLayouts:
@@ -79,31 +88,51 @@ def arrange(rule: Rule, mesh: Mesh, cuts: Mapping[str, Cut]) -> KernelLayouts:
             by_dim[0] = Cut(by_dim[0].axes, tuple(np.cumsum((0, *term.row_pieces)).tolist()))
         return layout_of(mesh, term.shape, by_dim, partial)
 
-    summed = axes_of(rule.summed)
-    output = lay(rule.output)
+    outputs = [lay(term) for term in rule.outputs]
     if rule.scattered_dim is not None:
-        scattered = output._tiling(rule.output.shape).cut(rule.scattered_dim, summed)
-        output = layout_of(mesh, rule.output.shape, _cuts_in(scattered))
+        (term,) = rule.outputs
+        tiling = outputs[0]._tiling(term.shape).cut(rule.scattered_dim, axes_of(rule.summed(term)))
+        outputs = [layout_of(mesh, term.shape, _cuts_in(tiling))]
     return KernelLayouts(
         inputs=tuple(lay(term) for term in rule.inputs),
-        output=output,
+        outputs=tuple(outputs),
         gradients=tuple(lay(term, axes_of(rule.lacking(term))) for term in rule.inputs),
-        _computed=lay(rule.output, summed),
+        _computed=tuple(lay(term, axes_of(rule.summed(term))) for term in rule.outputs),
     )
+
+
+def summary_layouts(rule: Rule, first: Layout, width: int) -> tuple[Shape, Layout, Layout]:
+    """The shape of all ranks' summaries, and their layouts before and after the exchange.
+
+    `first` is the layout of input 0. Dim 0 counts the pieces of the summarised factors, dim 1 has
+    `width` numbers, and the rest are the other dims of input 0.
+    """
+    term, mesh = rule.inputs[0], first.mesh
+    dims = list(zip(term.factors, term.shape, cuts_of(first, term.shape), strict=True))
+    axes = tuple(a for factor, _, cut in dims if factor in rule.summarised for a in cut.axes)
+    rest = [(length, cut) for factor, length, cut in dims if factor not in rule.summarised]
+    shape = (mesh._count(axes), width, *(length for length, _ in rest))
+    before, after = (
+        layout_of(mesh, shape, [leading, Cut(), *(cut for _, cut in rest)])
+        for leading in (Cut(axes), Cut())
+    )
+    return shape, before, after
 
 
 def layout_of(
     mesh: Mesh, shape: tuple[int, ...], cuts: list[Cut], partial: tuple[int, ...] = ()
 ) -> Layout:
     """The layout with a cut for each dim, and with only those splits that make a difference."""
-    dims = [shortest_spelling(cut.axes) for cut in cuts]
-    usual = Layout(mesh, dims, partial=partial)
+    labels = mesh.names or range(mesh.ndim)
+    dims = [shortest_spelling([labels[axis] for axis in cut.axes]) for cut in cuts]
+    summed = [labels[axis] for axis in partial]
+    usual = Layout(mesh, dims, partial=summed)
     splits = {
         dim: pieces
         for dim, (cut, plain) in enumerate(zip(cuts, cuts_of(usual, shape), strict=True))
         if (pieces := cut.pieces(shape[dim])) and pieces != plain.pieces(shape[dim])
     }
-    return Layout(mesh, dims, partial=partial, splits=splits) if splits else usual
+    return Layout(mesh, dims, partial=summed, splits=splits) if splits else usual
 
 
 def cuts_of(layout: Layout, shape: tuple[int, ...]) -> list[Cut]:

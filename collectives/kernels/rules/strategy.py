@@ -14,7 +14,9 @@ def as_strategy(rule: Rule, given: Any) -> Strategy:
     try:
         strategy = tuple(tuple(operator.index(cut) for cut in cuts) for cuts in given)
     except TypeError:
-        reason = f"it needs a tuple of integers for each input, such as {uncut}"
+        reason = (
+            f"it needs a tuple of integers for each input, such as {uncut}, or a Layout for each"
+        )
         raise rule.refusal(repr(given), reason) from None
     if len(strategy) != len(rule.inputs):
         names = ", ".join(term.name for term in rule.inputs)
@@ -98,12 +100,15 @@ def _why_indivisible(rule: Rule, factor: str, cut: int) -> str | None:
 def _why_unscatterable(rule: Rule, cuts: dict[str, int]) -> str | None:
     if (dim := rule.scattered_dim) is None:
         return None
-    sharing = {f: cut for f, cut in cuts.items() if f in (rule.output.factors[dim], *rule.summed)}
-    if rule.output.shape[dim] % math.prod(sharing.values()) == 0:
+    (output,) = rule.outputs
+    sharing = {
+        f: cut for f, cut in cuts.items() if f in (output.factors[dim], *rule.summed(output))
+    }
+    if output.shape[dim] % math.prod(sharing.values()) == 0:
         return None
     return (
-        f"reduce_scatter cuts {rule.output.label(dim)} in {math.prod(sharing.values())} "
-        f"({' x '.join(sharing)}), which does not divide its length {rule.output.shape[dim]}"
+        f"reduce_scatter cuts {output.label(dim)} in {math.prod(sharing.values())} "
+        f"({' x '.join(sharing)}), which does not divide its length {output.shape[dim]}"
     )
 
 
