@@ -1,7 +1,8 @@
-"""A mixture of experts, with one expert on each rank.
+"""A mixture of experts, with one expert on each rank, and its training.
 
 A gate picks an expert for each token. One uneven all-to-all takes the tokens to their experts and
-another brings the answers back, so nothing is padded and no token is dropped.
+another brings the answers back, so nothing is padded and no token is dropped. `shard_map` sends the
+gradients the same ways in reverse.
 
     fakehccl run -n 4 examples/expert_routing.py
 """
@@ -9,43 +10,62 @@ another brings the answers back, so nothing is padded and no token is dropped.
 import numpy as np
 
 import collectives
-from collectives.sharding import Layout, Mesh, ShardedArray, initialize
+from collectives import kernels
+from collectives.sharding import Layout, Mesh, Parameter
+from collectives.training import SGD, Tape, shard_map
+from fakehccl.testing import check_gradients
+
+TOKENS, TARGETS = np.random.default_rng(0).standard_normal((2, 30, 8))
 
 
-def mixture(tokens, gate, experts):
-    """`tokens` is cut by rows and `experts` by expert; every rank has all of `gate`."""
-    comm = tokens.comm
-    choice = (tokens.local @ gate.local).argmax(axis=1)
+def route(comm, tokens, chances, expert):
+    """One rank's part: some of the tokens, the gate's output for those, and one expert."""
+    choice = chances.argmax(axis=1)
     order = np.argsort(choice, kind="stable")
     leaving = np.bincount(choice, minlength=comm.size)
     arriving = comm.all_to_all(leaving)
 
-    guests = comm.all_to_all(tokens.local[order], send_sizes=leaving, recv_sizes=arriving)
-    answers = np.maximum(guests @ experts.local[0], 0)
-    result = np.empty_like(tokens.local)
-    result[order] = comm.all_to_all(answers, send_sizes=arriving, recv_sizes=leaving)
-    return ShardedArray.from_local(comm, result, tokens.shape, tokens.layout)
+    guests = comm.all_to_all(tokens[order], send_sizes=leaving, recv_sizes=arriving)
+    answers = np.maximum(guests @ expert[0], 0)
+    returned = comm.all_to_all(answers, send_sizes=arriving, recv_sizes=leaving)
+    # Weighting each answer by its chance is what gives the gate a gradient.
+    return returned[np.argsort(order)] * chances.max(axis=1, keepdims=True)
 
 
-def plain_mixture(tokens, gate, experts):
-    return np.array([np.maximum(row @ experts[(row @ gate).argmax()], 0) for row in tokens])
+def loss_of(mesh, embedding, gate, experts):
+    by_token, by_expert = Layout(mesh, (0, None)), Layout(mesh, (0, None, None))
+    mixture = shard_map(route, (by_token, by_token, by_expert), by_token)
+    x = kernels.matmul(TOKENS, embedding, strategy=(by_token, None))
+    y = x + mixture(x, kernels.softmax(x @ gate), experts)
+    return kernels.mean((y - TARGETS) ** 2)
+
+
+def plain_loss(embedding, gate, experts):
+    x = TOKENS @ embedding
+    chances = np.exp(x @ gate) / np.exp(x @ gate).sum(axis=1, keepdims=True)
+    answers = np.maximum(np.einsum("ti,tij->tj", x, experts[chances.argmax(axis=1)]), 0)
+    return np.mean((x + answers * chances.max(axis=1, keepdims=True) - TARGETS) ** 2)
 
 
 def main(comm):
-    mesh = Mesh(comm.size)
-
-    def normal(shape, dims, seed):
-        return initialize(comm, "normal", shape, Layout(mesh, dims), seed=seed, dtype="float64")
-
-    tokens = normal((30, 8), (0, None), seed=0)
-    gate = normal((8, comm.size), (None, None), seed=1)
-    experts = normal((comm.size, 8, 8), (0, None, None), seed=2)
-    result = mixture(tokens, gate, experts).to_global()
-    expected = plain_mixture(tokens.to_global(), gate.local, experts.to_global())
-    np.testing.assert_allclose(result, expected, atol=1e-12)
+    shapes = {"embedding": (8, 8), "gate": (8, comm.size), "experts": (comm.size, 8, 8)}
+    parameters = [
+        Parameter(comm, name, init="normal", shape=shape, scale=8**-0.5, dtype="float64")
+        for name, shape in shapes.items()
+    ]
+    optimizer, losses = SGD(parameters, lr=0.3), []
+    for _ in range(4):
+        with Tape() as tape:
+            loss = loss_of(Mesh(comm.size), *parameters)
+        gradients = tape.gradients(loss)
+        np.testing.assert_allclose(loss.local, plain_loss(*(p.to_global() for p in parameters)))
+        check_gradients(plain_loss, parameters, gradients)
+        optimizer.step(gradients)
+        losses.append(loss.local)
+    assert losses[-1] < losses[0]
     if comm.rank == 0:
         print(f"expert routing on {comm.size} ranks matches numpy")
-    return result
+    return np.array(losses)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,24 @@
-"""Enough to train with the kernels: a tape, three optimisers and a pipeline."""
+"""Enough to train with the kernels: a tape, per-rank code, four optimisers and a pipeline."""
 
-from collectives.training.optimizers import SGD, Lamb, LazyAdam
+from collectives.training.custom import custom_gradient, stop_gradient
+from collectives.training.detours import GradientError
+from collectives.training.norms import clip_by_global_norm
+from collectives.training.optimizers import SGD, AdamW, Lamb, LazyAdam
+from collectives.training.per_rank.shard_map import shard_map
 from collectives.training.pipeline import Boundary, Pipeline
 from collectives.training.tape import Tape
 
-__all__ = ["SGD", "Boundary", "Lamb", "LazyAdam", "Pipeline", "Tape"]
+__all__ = [
+    "SGD",
+    "AdamW",
+    "Boundary",
+    "GradientError",
+    "Lamb",
+    "LazyAdam",
+    "Pipeline",
+    "Tape",
+    "clip_by_global_norm",
+    "custom_gradient",
+    "shard_map",
+    "stop_gradient",
+]

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import DTypeLike
 
 from collectives import kernels
 from collectives._calls.arguments import as_integer
@@ -19,13 +19,13 @@ from collectives.kernels.shards import Spec, laid_out
 from collectives.placeholder import Placeholder
 from collectives.sharding.array import ShardedArray, checked_shape, replicated
 from collectives.sharding.errors import LayoutError
-from collectives.sharding.initializers import initialize
 from collectives.sharding.layouts.boxes import box_shape
 from collectives.sharding.layouts.layout import Layout, check_layout
 from collectives.sharding.shards import Local, view
 from collectives.training.gradients import PendingGradient
 from collectives.training.schedules import SCHEDULES, Task
-from collectives.training.tape import Gradients, Source, Tape, resolve_all, seed_for
+from collectives.training.steps import Source, laid_like
+from collectives.training.tape import Gradients, Tape, add_term, resolve_all, seed_for
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,7 @@ class Boundary:
     It is declared, as on hardware, so that a stage can run or dry-run with no word from the
     sender. None in `shape` stands for the micro-batch's rows. `layout` counts ranks within a
     stage. Give the one in which the sender computes it, and nothing moves before the crossing.
+    A gradient comes back unless `dtype` is not floating.
     """
 
     shape: Sequence[int | None]
@@ -45,14 +46,16 @@ class Boundary:
         check_layout(self.layout)
         if self.layout.partial:
             raise LayoutError(f"a boundary cannot have a pending sum, but it is {self.layout}")
-        if not is_floating(as_dtype(self.dtype)):
-            raise TypeError(
-                f"a gradient crosses a boundary too, so it is floating, not {self.dtype}"
-            )
+        as_dtype(self.dtype)
 
     def _spec(self, comm: Communicator, rows: int) -> Spec:
         shape = [rows if length is None else length for length in self.shape]
         return Spec(checked_shape(comm, shape, self.layout), self.layout, as_dtype(self.dtype))
+
+
+_Crossing = Boundary | Sequence[Boundary]
+# One array, or a tuple of them.
+_Arrays = Any
 
 
 class Pipeline:
@@ -61,15 +64,18 @@ class Pipeline:
     `stage` is this rank's stage, and `comm` that stage's communicator: make the stage's
     parameters on it. Each rank talks to the ranks in its place in the neighbouring stages.
     `schedule` is "gpipe" or "1f1b". They give the same bits, and 1F1B holds fewer activations.
+    A tuple of `Boundary`s in the place of one lets several arrays cross there. While `forward`
+    runs, `micro_batch` is the number of its micro-batch, as a seed for dropout.
     """
 
     stage: int
+    micro_batch: int
     comm: Communicator
 
     def __init__(
         self,
         comm: Communicator,
-        boundaries: Iterable[Boundary],
+        boundaries: Iterable[_Crossing],
         *,
         micro_batches: int,
         schedule: str = "1f1b",
@@ -84,7 +90,7 @@ class Pipeline:
             raise ValueError(f"schedule must be one of {tuple(SCHEDULES)}, not {schedule!r}")
         width = comm.size // stages
         self.stage, place = divmod(comm.rank, width)
-        self._count = micro_batches
+        self._count, self.micro_batch = micro_batches, 0
         self._tasks = SCHEDULES[schedule](self.stage, stages, micro_batches)
         self.comm = comm.group(range(self.stage * width, (self.stage + 1) * width))
         # A rank here is a stage. Messages on it cannot match the user's.
@@ -92,20 +98,23 @@ class Pipeline:
 
     def gradients(
         self,
-        forward: Callable[[ShardedArray], ShardedArray],
-        loss: Callable[[ShardedArray, ShardedArray], ShardedArray],
-        inputs: ArrayLike | Placeholder,
-        labels: ArrayLike | Placeholder,
+        forward: Callable[[_Arrays], _Arrays],
+        loss: Callable[[_Arrays, _Arrays], ShardedArray],
+        inputs: _Arrays,
+        labels: _Arrays,
     ) -> tuple[ShardedArray | None, Gradients]:
         """Run one batch forward and backward. Return its loss, and this stage's gradients.
 
         `forward(x)` is this stage's part of the model. On the last stage, `loss(output, labels)`
         gives a micro-batch's scalar loss. The batch's is the mean of those, and None elsewhere.
         Every rank passes the whole batch, or a Placeholder for what its stage does not read.
+        `inputs` and `labels` may each be a tuple of arrays. Where several arrays travel together,
+        the functions take and return a tuple.
         """
-        batch = _Batch(self, as_array(inputs, "inputs"), as_array(labels, "labels"))
+        batch = _Batch(self, _as_arrays(inputs, "inputs"), _as_arrays(labels, "labels"))
         for task, index in self._tasks:
             if task == "forward":
+                self.micro_batch = index
                 batch.forward(index, forward, loss)
             else:
                 batch.backward(index)
@@ -115,15 +124,15 @@ class Pipeline:
 class _Batch:
     """One stage's state while a batch is under way."""
 
-    def __init__(self, pipeline: Pipeline, inputs: Local, labels: Local) -> None:
+    def __init__(self, pipeline: Pipeline, inputs: _Arrays, labels: _Arrays) -> None:
         self._comm, self._line, self._stage = pipeline.comm, pipeline._line, pipeline.stage
         self._inputs, self._labels, self._count = inputs, labels, pipeline._count
-        self._rows = _micro_batch_rows(inputs.shape, labels.shape, self._count)
-        specs = [None, *(each._spec(self._comm, self._rows) for each in pipeline._boundaries), None]
-        self._incoming, self._outgoing = specs[self._stage : self._stage + 2]
-        self._under_way: dict[int, tuple[Tape, ShardedArray, ShardedArray]] = {}
+        self._rows = _micro_batch_rows(_each(inputs), _each(labels), self._count)
+        specs = [_map(lambda b: b._spec(self._comm, self._rows), c) for c in pipeline._boundaries]
+        self._incoming, self._outgoing = [None, *specs, None][self._stage : self._stage + 2]
+        self._under_way: dict[int, tuple[Tape, _Arrays, _Arrays]] = {}
         # Each is waited on once it cannot hold this stage up for long, which frees its buffer.
-        self._sends: dict[Task, Work[Any]] = {}
+        self._sends: dict[Task, list[Work[Any]]] = {}
         self._losses: list[ShardedArray] = []
         self._pending: dict[Source, PendingGradient] = {}
 
@@ -131,38 +140,38 @@ class _Batch:
         if self._incoming is None:
             x = self._micro_batch(self._inputs, index)
         else:
-            x = self._receive(self._incoming, self._stage - 1)
+            x = _map(lambda spec: self._receive(spec, self._stage - 1), self._incoming)
+        # Cut before the tape opens, or they would count as arrays that are new to it.
+        labels = self._micro_batch(self._labels, index) if self._outgoing is None else None
         with Tape() as tape:
             output = forward(x)
             if self._outgoing is None:
-                output = loss(output, self._micro_batch(self._labels, index))
+                output = loss(output, labels)
         self._check(output)
         if self._outgoing is None:
             self._losses.append(output)
         else:
-            self._send(("forward", index), laid_out(output, self._outgoing.layout), self._stage + 1)
+            pairs = zip(_each(output), _each(self._outgoing), strict=True)
+            leaving = [laid_out(y, spec.layout) for y, spec in pairs]
+            self._send(("forward", index), leaving, self._stage + 1)
         self._under_way[index] = tape, x, output
 
     def backward(self, index: int) -> None:
         tape, x, output = self._under_way.pop(index)
         if self._outgoing is None:
-            seed = seed_for(output, 1 / self._count)
+            seeds = [(output, seed_for(output, 1 / self._count))]
         else:
-            seed = self._receive(self._outgoing, self._stage + 1)
+            pairs = zip(_floating(output), _floating(self._outgoing), strict=True)
+            seeds = [(y, self._receive(spec, self._stage + 1)) for y, spec in pairs]
             self._end_send(("forward", index))
-        sources = tape._parameters() + ([] if self._incoming is None else [x])
-        pending = tape._backward(output, seed, sources)
+        received = [] if self._incoming is None else _floating(x)
+        pending = tape._backward(seeds, [*tape._parameters(), *received])
         if self._incoming is not None:
-            if x in pending:
-                grad = pending.pop(x).dense(x.layout)
-            else:
-                grad = initialize(self._comm, "zeros", x.shape, x.layout, dtype=x.dtype)
+            grads = laid_like(received, [pending.pop(each, None) for each in received])
             self._end_send(("backward", index - 1))
-            self._send(("backward", index), grad, self._stage - 1)
+            self._send(("backward", index), grads, self._stage - 1)
         for source, term in pending.items():
-            self._pending[source] = (
-                self._pending[source] + term if source in self._pending else term
-            )
+            add_term(self._pending, source, term)
 
     def finish(self) -> tuple[ShardedArray | None, Gradients]:
         self._end_send(("backward", self._count - 1))
@@ -171,18 +180,23 @@ class _Batch:
             return None, gradients
         return kernels.mul(reduce(kernels.add, self._losses), 1 / self._count), gradients
 
-    def _micro_batch(self, whole: Local, index: int) -> ShardedArray:
+    def _micro_batch(self, arrays: _Arrays, index: int) -> _Arrays:
         rows = slice(index * self._rows, (index + 1) * self._rows)
-        return replicated(self._comm, view(whole, (rows, *(slice(0, n) for n in whole.shape[1:]))))
 
-    def _send(self, task: Task, x: ShardedArray, stage: int) -> None:
+        def cut(whole: Local) -> ShardedArray:
+            box = (rows, *(slice(0, length) for length in whole.shape[1:]))
+            return replicated(self._comm, view(whole, box))
+
+        return _map(cut, arrays)
+
+    def _send(self, task: Task, arrays: Sequence[ShardedArray], stage: int) -> None:
         # Not a blocking send: under 1F1B, two neighbours send to each other at the same time.
-        if x.local is not None:
-            self._sends[task] = self._line.isend(x.local, stage)
+        shards = [x._local for x in arrays if x._local is not None]
+        self._sends[task] = [self._line.isend(shard, stage) for shard in shards]
 
     def _end_send(self, task: Task) -> None:
-        if task in self._sends:
-            self._sends.pop(task).wait()
+        for work in self._sends.pop(task, []):
+            work.wait()
 
     def _receive(self, spec: Spec, stage: int) -> ShardedArray:
         local = None
@@ -191,8 +205,19 @@ class _Batch:
         return ShardedArray._adopt(self._comm, local, spec.shape, spec.layout, spec.dtype)
 
     def _check(self, output: object) -> None:
-        spec = self._outgoing
-        who = "the loss" if spec is None else f"stage {self._stage}"
+        specs = self._outgoing
+        who = "the loss" if specs is None else f"stage {self._stage}"
+        if not isinstance(specs, tuple):
+            self._check_array(who, output, specs)
+        elif isinstance(output, tuple) and len(output) == len(specs):
+            for y, spec in zip(output, specs, strict=True):
+                self._check_array(who, y, spec)
+        else:
+            raise TypeError(
+                f"{who} has {len(specs)} Boundaries, so it must return a tuple of as many"
+            )
+
+    def _check_array(self, who: str, output: object, spec: Spec | None) -> None:
         if not isinstance(output, ShardedArray):
             raise TypeError(f"{who} must return a ShardedArray, not {type(output).__name__}")
         if output.comm.world_ranks != self._comm.world_ranks:
@@ -206,22 +231,46 @@ class _Batch:
             )
 
 
-def _checked_boundaries(boundaries: Iterable[Boundary]) -> tuple[Boundary, ...]:
+def _each(given: _Arrays) -> tuple[Any, ...]:
+    return given if isinstance(given, tuple) else (given,)
+
+
+def _map(fn: Callable[[Any], Any], given: _Arrays) -> _Arrays:
+    return tuple(map(fn, given)) if isinstance(given, tuple) else fn(given)
+
+
+def _floating(given: _Arrays) -> list[Any]:
+    return [x for x in _each(given) if is_floating(x.dtype)]
+
+
+def _as_arrays(given: Any, name: str) -> _Arrays:
+    """A tuple of arrays stays a tuple. One of numbers, or of rows of them, is one array."""
+    if isinstance(given, tuple) and any(isinstance(x, np.ndarray | Placeholder) for x in given):
+        return tuple(as_array(x, name) for x in given)
+    return as_array(given, name)
+
+
+def _checked_boundaries(boundaries: Iterable[_Crossing]) -> tuple[_Crossing, ...]:
     given = tuple(boundaries) if np.iterable(boundaries) else (None,)
-    if not all(isinstance(each, Boundary) for each in given):
+    crossings = tuple(tuple(each) if isinstance(each, list) else each for each in given)
+    if not all(each and all(isinstance(b, Boundary) for b in _each(each)) for each in crossings):
         raise TypeError(
-            f"boundaries must be a list with a Boundary between stages, not {boundaries!r}"
+            "boundaries must be a list with a Boundary between stages, or a tuple of them, "
+            f"not {boundaries!r}"
         )
-    return given
+    return cast(tuple[_Crossing, ...], crossings)
 
 
-def _micro_batch_rows(inputs: tuple[int, ...], labels: tuple[int, ...], count: int) -> int:
-    if not inputs or inputs[:1] != labels[:1]:
+def _micro_batch_rows(inputs: Sequence[Local], labels: Sequence[Local], count: int) -> int:
+    first = inputs[0].shape
+    for name, arrays in (("labels", labels), ("inputs", inputs)):
+        for x in arrays:
+            if not first or x.shape[:1] != first[:1]:
+                raise ValueError(
+                    f"inputs of shape {first} and {name} of shape {x.shape} must have as many rows"
+                )
+    if first[0] % count or not first[0]:
         raise ValueError(
-            f"inputs of shape {inputs} and labels of shape {labels} must have as many rows"
+            f"a batch of {first[0]} rows cannot be cut into {count} equal micro-batches"
         )
-    if inputs[0] % count or not inputs[0]:
-        raise ValueError(
-            f"a batch of {inputs[0]} rows cannot be cut into {count} equal micro-batches"
-        )
-    return inputs[0] // count
+    return first[0] // count

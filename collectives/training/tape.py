@@ -1,32 +1,41 @@
 """Reverse-mode differentiation over the kernels."""
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
 from collectives._calls.arrays import as_array
 from collectives.kernels.computation import is_floating
-from collectives.kernels.execution import Application
-from collectives.sharding.array import Move, ShardedArray
-from collectives.sharding.events import Listener
+from collectives.sharding.array import ShardedArray
+from collectives.sharding.events import Listener, announce, muted
 from collectives.sharding.parameter import Parameter, Read
+from collectives.sharding.provenance import Exposure
+from collectives.training.detours import REMEDIES, DetourLog, GradientError
 from collectives.training.gradients import PendingGradient
+from collectives.training.steps import Source, TapeStep, as_step
 
-Source = Parameter | ShardedArray
+__tracebackhide__ = True
+
 Gradients = dict[Any, ShardedArray]
-_Step = Application | Move | Read
+_Result = TypeVar("_Result")
 
 
 class Tape(Listener):
     """Records the kernels and redistributions inside its `with` block, to differentiate them.
 
-    It keeps the arrays that it sees, so do not write into their shards before `gradients`.
+    It cannot follow values through `.local` or `.to_global()`. Where those may have come back, or
+    a shard that it recorded has changed, `gradients` raises `GradientError`.
+
+        with Tape() as tape:
+            loss = kernels.mean((x @ w - y) ** 2)
+        optimizer.step(tape.gradients(loss))
     """
 
     def __init__(self) -> None:
-        # Each step under its result, in order.
-        self._steps: dict[ShardedArray, _Step] = {}
+        self._steps: list[TapeStep] = []
+        self._results: set[ShardedArray] = set()
+        self._detours = DetourLog()
 
     def gradients(
         self,
@@ -43,48 +52,89 @@ class Tape(Listener):
         """
         if not isinstance(output, ShardedArray):
             raise TypeError(f"the output must be a kernel's result, not {type(output).__name__}")
-        if output not in self._steps:
-            raise ValueError("this tape did not record the output; compute it in the `with` block")
+        if output not in self._results:
+            raise ValueError(
+                "this tape did not record the output; compute it with kernels in the `with` block. "
+                + REMEDIES
+            )
         wanted = self._parameters() if sources is None else _checked_sources(sources)
-        return resolve_all(self._backward(output, seed_for(output, output_gradient), wanted))
+        with muted(Tape):
+            found = resolve_all(
+                self._backward([(output, seed_for(output, output_gradient))], wanted)
+            )
+        # A tape that is still open must not take these for constants.
+        announce(TapeStep("gradients", (output,), tuple(found.values()), _refuse_second_derivative))
+        return found
 
     def _notice(self, event: object) -> None:
-        if isinstance(event, Application | Move):
-            self._steps[event.result] = event
-        elif isinstance(event, Read):
-            # A value that scatter_update gave the parameter is on the tape already.
-            self._steps.setdefault(event.value, event)
+        if isinstance(event, Exposure):
+            assert isinstance(event.source, Parameter | ShardedArray)
+            self._detours.note_exposure(event.source)
+        elif isinstance(event, Read) and event.value in self._results:
+            return  # read before, or given to the parameter by scatter_update
+        elif (step := as_step(event)) is not None:
+            self._steps.append(step)
+            self._results.update(step.results)
+            self._detours.note_step(step, event)
+
+    def _used(self) -> list[Source]:
+        """Every array and parameter that was consumed or read, in a fixed order."""
+        taken = (x for step in self._steps for x in (*step.inputs, *step.captured))
+        return list(dict.fromkeys([*taken, *self._detours.exposed]))
 
     def _parameters(self) -> list[Source]:
-        read = (step.parameter for step in self._steps.values() if isinstance(step, Read))
-        return [parameter for parameter in dict.fromkeys(read) if is_floating(parameter.dtype)]
+        return [x for x in self._used() if isinstance(x, Parameter) and is_floating(x.dtype)]
 
     def _backward(
-        self, output: ShardedArray, seed: ShardedArray, sources: list[Source]
+        self, seeds: Sequence[tuple[ShardedArray, ShardedArray]], sources: list[Source]
     ) -> dict[Source, PendingGradient]:
-        """Each source's gradient, not yet summed across ranks."""
-        steps = self._steps_after(sources)
-        live = {*sources, *steps}
+        """Each source's gradient, not yet summed across ranks, from outputs and their own."""
+        steps, live = self._steps_after(sources)
         kept = set(sources)
-        pending: dict[Source, PendingGradient] = {output: PendingGradient((seed,))}
-        for result, step in reversed(steps.items()):
-            if result not in pending:
-                continue
-            grad = pending[result] if result in kept else pending.pop(result)
-            for x, term in zip(_inputs(step), _pull_back(step, grad), strict=True):
-                if term is not None and x in live:
-                    pending[x] = pending[x] + term if x in pending else term
+        pending: dict[Source, PendingGradient] = {}
+        for output, seed in seeds:
+            self._detours.check(output, self._steps, live)
+            add_term(pending, output, PendingGradient((seed,)))
+        for step in reversed(steps):
+            grads = [pending.get(y) if y in kept else pending.pop(y, None) for y in step.results]
+            if any(grad is not None for grad in grads):
+                for x, term in zip(step.inputs, step.pull_back(grads), strict=True):
+                    if term is not None and x in live:
+                        add_term(pending, x, term)
         return {source: pending[source] for source in sources if source in pending}
 
-    def _steps_after(self, sources: list[Source]) -> dict[ShardedArray, _Step]:
-        """The steps whose results depend on a source. No others need a backward function."""
+    def _steps_after(self, sources: list[Source]) -> tuple[list[TapeStep], set[Source]]:
+        """The steps and arrays that depend on a source. No others need a backward function."""
         live = set(sources)
-        steps = {}
-        for result, step in self._steps.items():
-            if is_floating(result.dtype) and not live.isdisjoint(_inputs(step)):
-                live.add(result)
-                steps[result] = step
-        return steps
+        steps = []
+        for step in self._steps:
+            if not live.isdisjoint(step.inputs):
+                live.update(y for y in step.results if is_floating(y.dtype))
+                steps.append(step)
+        return steps, live
+
+
+def run_untaped(
+    fn: Callable[[], _Result], arguments: Sequence[Source]
+) -> tuple[_Result, tuple[Source, ...]]:
+    """Call `fn` unseen by the open tapes. Also return what it used besides its `arguments`."""
+    with muted(Tape), Tape() as inner:
+        result = fn()
+    own = {*arguments, *inner._results}
+    own.update(x._value for x in arguments if isinstance(x, Parameter) and x._value is not None)
+    return result, tuple(x for x in inner._used() if x not in own)
+
+
+def _refuse_second_derivative(grads: object) -> NoReturn:
+    raise GradientError(
+        "the output depends on gradients that a tape computed, but there are no second "
+        "derivatives; to take them as constants, use stop_gradient of them"
+    )
+
+
+def add_term(pending: dict[Source, PendingGradient], x: Source, term: PendingGradient) -> None:
+    """Add `term` to the gradient of `x`."""
+    pending[x] = pending[x] + term if x in pending else term
 
 
 def resolve_all(pending: dict[Source, PendingGradient]) -> Gradients:
@@ -135,20 +185,3 @@ def _checked_sources(sources: Iterable[Source]) -> list[Source]:
         if not is_floating(source.dtype):
             raise TypeError(f"only floating arrays have gradients, not {source}")
     return given
-
-
-def _inputs(step: _Step) -> tuple[Source, ...]:
-    if isinstance(step, Application):
-        return step.inputs
-    return (step.source if isinstance(step, Move) else step.parameter,)
-
-
-def _pull_back(step: _Step, grad: PendingGradient) -> list[PendingGradient | None]:
-    if not isinstance(step, Application):
-        # The values are the same, and a gradient moves only when a kernel needs it.
-        return [grad]
-    terms = step.gradients(grad.dense(step.result.layout))
-    gradients = [None if term is None else PendingGradient((term,)) for term in terms]
-    if gradients[0] is not None and (reads := step.rows_read()) is not None:
-        gradients[0] = PendingGradient(gradients[0].terms, (reads,))
-    return gradients

@@ -14,12 +14,19 @@ from collectives import Communicator
 from collectives._calls.arrays import Array
 from collectives._diagnostics.format import join_words
 from collectives.kernels import Kernel
-from collectives.kernels.computation import Computation, RankBoxes, is_floating, likely_dtype
+from collectives.kernels.computation import (
+    Computation,
+    RankBoxes,
+    Summary,
+    is_floating,
+)
+from collectives.kernels.execution import dtype_remedy
+from collectives.kernels.kernel import ListKernel
 from collectives.kernels.rules.rule import Rule, Shape, Strategy
 from collectives.kernels.rules.strategy import cuts_by_factor
 from collectives.kernels.shards import read_only
 from collectives.sharding.array import replicated
-from collectives.training import Tape
+from collectives.training.tape import Tape, resolve_all, seed_for
 from fakehccl.testing.comparison import Share, first_difference
 from fakehccl.testing.gradcheck import wrong_slope
 
@@ -55,12 +62,20 @@ def check_kernel(
     strategies = kernel.strategies(shapes, size, **attrs)
     _check_count(kernel.__name__, len(strategies), size)
 
-    output = whole.output(inputs)
-    expected = {"the output": output if plain is None else np.asarray(plain(*inputs, **attrs))}
-    weights, sources = None, whole.differentiable(inputs, output)
-    if sources:
-        # Unequal weights, or a gradient that landed on the wrong element could pass.
-        weights = np.random.default_rng(0).standard_normal(output.shape).astype(output.dtype)
+    outputs = whole.outputs(inputs)
+    known = (
+        outputs
+        if plain is None
+        else whole.computation.each_output(_call(kernel, plain, inputs, attrs))
+    )
+    names = [term.name for term in whole.computation.rule.outputs]
+    expected = dict(zip(names, map(np.asarray, known), strict=True))
+    # Unequal weights, or a gradient that landed on the wrong element could pass.
+    rng = np.random.default_rng(0)
+    weights = [
+        np.array(rng.standard_normal(y.shape) * is_floating(y.dtype), y.dtype) for y in outputs
+    ]
+    if sources := whole.differentiable(inputs, outputs):
         gradients = whole.gradients(weights, inputs, sources)
         expected |= {f"the gradient of {whole.name_of(i)}": gradients[i] for i in sources}
         if finite_differences:
@@ -69,10 +84,12 @@ def check_kernel(
     def on_rank(comm: Communicator, strategy: Strategy) -> list[Share | None]:
         operands = [replicated(comm, x) for x in inputs]
         with Tape() as tape:
-            results = [kernel(*operands, strategy=strategy, **attrs)]
+            returned = kernel._apply(operands, (), attrs, strategy)
+        results = list(returned) if isinstance(returned, tuple) else [returned]
         if sources:
-            wanted = [operands[index] for index in sources]
-            results += tape.gradients(results[0], wanted, output_gradient=weights).values()
+            pairs = zip(results, weights, strict=True)
+            seeds = [(y, seed_for(y, each)) for y, each in pairs if is_floating(y.dtype)]
+            results += resolve_all(tape._backward(seeds, [operands[i] for i in sources])).values()
         return [Share.of(result) for result in results]
 
     for strategy in strategies:
@@ -99,29 +116,35 @@ class _Unsharded:
     def name_of(self, index: int) -> str:
         return self.computation.rule.inputs[index].name
 
-    def output(self, inputs: Sequence[Array]) -> Array:
-        """The result, once it has the dtype that a rank with no values would assume."""
-        rule, declared = self.computation.rule, self.computation.dtype
-        assumed = (declared or likely_dtype)(*(x.dtype for x in inputs))
-        result = self._checked(self._forward(*inputs), rule.output.shape, "result")
-        if declared is None and result.dtype != assumed:
-            raise AssertionError(
-                f"{rule.kernel} returns {result.dtype}, but a dry run would assume {assumed}; "
-                f"pass dtype={result.dtype.name!r} to kernels.define"
-            )
-        return result.astype(assumed)
+    def outputs(self, inputs: Sequence[Array]) -> list[Array]:
+        """The results, once they have the dtypes that a rank with no values would assume."""
+        rule = self.computation.rule
+        assumed = self.computation.output_dtypes([x.dtype for x in inputs])
+        pairs = zip(self._forward(*inputs), rule.outputs, strict=True)
+        results = [self._checked(value, term.shape, "result") for value, term in pairs]
+        for result, dtype in zip(results, assumed, strict=True):
+            if self.computation.dtype is None and result.dtype != dtype:
+                raise AssertionError(
+                    f"{rule.kernel} returns {result.dtype}, but a dry run would assume {dtype}; "
+                    + dtype_remedy([each.dtype for each in results])
+                )
+        return [result.astype(dtype) for result, dtype in zip(results, assumed, strict=True)]
 
-    def differentiable(self, inputs: Sequence[Array], output: Array) -> list[int]:
+    def differentiable(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> list[int]:
         """The positions of the inputs that have a gradient."""
-        if self.computation.backward is None or not is_floating(output.dtype):
+        if self.computation.backward is None or not any(is_floating(y.dtype) for y in outputs):
             return []
         return [index for index, x in enumerate(inputs) if is_floating(x.dtype)]
 
     def gradients(
-        self, weights: Array, inputs: Sequence[Array], sources: Sequence[int]
+        self, weights: Sequence[Array], inputs: Sequence[Array], sources: Sequence[int]
     ) -> dict[int, Array]:
-        assert self.computation.backward is not None
-        given = self._located(self.computation.backward)(read_only(weights), *inputs)
+        computation = self.computation
+        assert computation.backward is not None
+        arrays = [*map(read_only, weights), *self._with_summary(computation.summary, inputs)]
+        given = self._located(computation.backward)(
+            *self._with_summary(computation.gradient_summary, arrays)
+        )
         return {
             i: self._checked(
                 np.zeros_like(inputs[i]) if given[i] is None else given[i],
@@ -131,27 +154,46 @@ class _Unsharded:
             for i in sources
         }
 
-    def check_slopes(self, weights: Array, inputs: Sequence[Array], sources: Sequence[int]) -> None:
+    def check_slopes(
+        self, weights: Sequence[Array], inputs: Sequence[Array], sources: Sequence[int]
+    ) -> None:
         """Compare the backward function with the forward one, in float64."""
         wide = [x.astype(float) if is_floating(x.dtype) else x for x in inputs]
-        weights = weights.astype(float)
+        smooth = [index for index, each in enumerate(weights) if is_floating(each.dtype)]
+        weights = [each.astype(float) for each in weights]
+
+        def joined(arrays: Sequence[Any]) -> Array:
+            return np.concatenate([np.ravel(arrays[index]) for index in smooth])
+
+        def forward(*arrays: Array) -> Array:
+            return joined(self._forward(*arrays))
+
         for index, gradient in self.gradients(weights, wide, sources).items():
-            if problem := wrong_slope(self._forward, wide, index, weights, gradient):
+            if problem := wrong_slope(forward, wide, index, joined(weights), gradient):
                 raise AssertionError(
                     f"{self.computation.rule.kernel}'s backward function is wrong even unsharded: "
                     f"for {self.name_of(index)} {problem}"
                 )
 
-    @property
-    def _forward(self) -> Callable[..., Any]:
-        return self._located(self.computation.forward)
+    def _forward(self, *inputs: Array) -> Sequence[Any]:
+        computation = self.computation
+        arrays = self._with_summary(computation.summary, inputs)
+        return computation.each_output(self._located(computation.forward)(*arrays))
+
+    def _with_summary(self, summary: Summary | None, arrays: Sequence[Array]) -> list[Array]:
+        """`arrays`, and then the stack of a lone rank's summary if there is one."""
+        stack = [] if summary is None else [np.array([self._located(summary.fn)(*arrays)])]
+        return [*arrays, *stack]
 
     def _located(self, fn: Callable[..., Any]) -> Callable[..., Any]:
         if not self.computation.wants_boxes:
             return fn
-        terms = (*self.computation.rule.inputs, self.computation.rule.output)
-        *inputs, output = (tuple(slice(0, length) for length in term.shape) for term in terms)
-        return partial(fn, boxes=RankBoxes(tuple(inputs), output))
+        rule = self.computation.rule
+        inputs, outputs = (
+            tuple(tuple(slice(0, length) for length in term.shape) for term in terms)
+            for terms in (rule.inputs, rule.outputs)
+        )
+        return partial(fn, boxes=RankBoxes(inputs, outputs))
 
     def _checked(self, value: Any, shape: Shape, what: str) -> Array:
         if value is None or np.shape(value) != shape:
@@ -161,6 +203,13 @@ class _Unsharded:
                 f"but by the rule it has shape {shape}"
             )
         return np.asarray(value)
+
+
+def _call(
+    kernel: Kernel, plain: Callable[..., Any], inputs: Sequence[Array], attrs: dict[str, Any]
+) -> Any:
+    """Call `plain` as `kernel` is called."""
+    return plain(inputs, **attrs) if isinstance(kernel, ListKernel) else plain(*inputs, **attrs)
 
 
 def _check_count(kernel: str, count: int, size: int) -> None:

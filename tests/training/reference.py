@@ -22,6 +22,26 @@ class Adam:
         return w - self.lr * self.ratio(g, live)
 
 
+class LazyAdam(Adam):
+    """The form at the end of section 2 of that paper, in which eps is not corrected."""
+
+    def ratio(self, g, live=True):
+        super().ratio(g, live)
+        rate = (1 - self.beta2**self.t) ** 0.5 / (1 - self.beta1**self.t)
+        return np.where(live, rate * self.m / (self.v**0.5 + self.eps), 0)
+
+
+class AdamW(Adam):
+    """Loshchilov and Hutter's, with the decay scaled by the rate."""
+
+    def __init__(self, lr, weight_decay=0.01, **others):
+        super().__init__(lr, **others)
+        self.weight_decay = weight_decay
+
+    def step(self, w, g):
+        return super().step(w * (1 - self.lr * self.weight_decay), g)
+
+
 class Lamb(Adam):
     """Algorithm 2 of You et al., with the identity for its scaling function."""
 

@@ -7,7 +7,7 @@ import pytest
 import fakehccl
 from collectives import kernels
 from collectives.sharding import Parameter, shard_tensor
-from collectives.training import SGD, Lamb, LazyAdam, Tape
+from collectives.training import SGD, AdamW, Lamb, LazyAdam, Tape
 from tests.kernels.cases import whole
 from tests.training import reference
 from tests.workloads.ways import emulate
@@ -36,8 +36,9 @@ def stepped(comm, optimizer, options, placement=PLACEMENTS[1], initial=W, gradie
 @pytest.mark.parametrize(
     ("ours", "papers", "options"),
     [
-        (LazyAdam, reference.Adam, {"lr": 0.1}),
-        (LazyAdam, reference.Adam, {"lr": 0.1, **BETAS}),
+        (LazyAdam, reference.LazyAdam, {"lr": 0.1}),
+        (LazyAdam, reference.LazyAdam, {"lr": 0.1, **BETAS}),
+        (AdamW, reference.AdamW, {"lr": 0.1}),
         (Lamb, reference.Lamb, {"lr": 0.1}),
         (Lamb, reference.Lamb, {"lr": 0.1, "weight_decay": 0.3, **BETAS}),
     ],
@@ -58,7 +59,9 @@ def test_sgd(comm, placement):
 
 
 @pytest.mark.ranks(4)
-@pytest.mark.parametrize(("ours", "papers"), [(LazyAdam, reference.Adam), (Lamb, reference.Lamb)])
+@pytest.mark.parametrize(
+    ("ours", "papers"), [(LazyAdam, reference.LazyAdam), (Lamb, reference.Lamb)]
+)
 def test_a_scalar_parameter(comm, ours, papers):
     got = stepped(comm, ours, {"lr": 0.1}, PLACEMENTS[0], np.array(2.0), [np.array(-3.0)])
     np.testing.assert_allclose(got, papers(lr=0.1).step(2.0, -3.0))
@@ -72,7 +75,9 @@ def test_lamb_where_a_norm_is_zero(comm):
 
 
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
-@pytest.mark.parametrize(("ours", "papers"), [(LazyAdam, reference.Adam), (Lamb, reference.Lamb)])
+@pytest.mark.parametrize(
+    ("ours", "papers"), [(LazyAdam, reference.LazyAdam), (Lamb, reference.Lamb)]
+)
 def test_moments_of_16_bit_parameters_do_not_overflow(ours, papers, dtype):
     w, gradient = W.astype(dtype), (1e4 * GRADIENTS[0]).astype(dtype)
     got = fakehccl.run(stepped, 4, args=(ours, {"lr": 0.5}, PLACEMENTS[1], w, [gradient]))[0]
@@ -104,7 +109,7 @@ def trained_table(comm, strategy, is_also_read_whole=False):
 
 
 def table_by_the_paper(is_lazy):
-    table, adam = W, reference.Adam(lr=0.1)
+    table, adam = W, reference.LazyAdam(lr=0.1)
     for indices, scales in zip(LOOKUPS, SCALES, strict=True):
         table = adam.step(table, np.eye(6)[indices].T @ scales, indices if is_lazy else None)
     return table
@@ -130,22 +135,21 @@ def test_trains_as_pytorch_does():
     import torch
 
     table = torch.tensor(W, requires_grad=True)
-    # SparseAdam adds eps before it corrects the bias, so the two agree only where eps is slight.
-    lazy = torch.optim.SparseAdam([table], lr=0.1, eps=1e-10)
+    lazy = torch.optim.SparseAdam([table], lr=0.1)
     for indices, scales in zip(LOOKUPS, SCALES, strict=True):
         lazy.zero_grad()
         rows = torch.nn.functional.embedding(torch.tensor(indices), table, sparse=True)
         (rows * torch.tensor(scales)).sum().backward()
         lazy.step()
     ours = fakehccl.run(trained_table, 4, args=(None,))[0]
-    np.testing.assert_allclose(ours, table.detach().numpy(), atol=1e-6)
+    np.testing.assert_allclose(ours, table.detach().numpy(), rtol=1e-12)
 
     w = torch.tensor(W, requires_grad=True)
-    adam = torch.optim.Adam([w], lr=0.1, betas=(0.5, 0.7), eps=0.1)
+    adam = torch.optim.AdamW([w], lr=0.1, betas=(0.5, 0.7), eps=0.1)
     for gradient in GRADIENTS:
         w.grad = torch.tensor(gradient)
         adam.step()
-    ours = fakehccl.run(stepped, 4, args=(LazyAdam, {"lr": 0.1, **BETAS}))[0]
+    ours = fakehccl.run(stepped, 4, args=(AdamW, {"lr": 0.1, **BETAS}))[0]
     np.testing.assert_allclose(ours, w.detach().numpy(), rtol=1e-12)
 
 

@@ -127,7 +127,7 @@ def run_with(forward=kernels.relu, loss=mean_product, x=X, boundaries=BOUNDARIES
     ("options", "error", "message"),
     [
         ({"boundaries": BOUNDARIES[:2]}, ValueError, "4 ranks cannot be cut into 3 equal stages"),
-        ({"boundaries": 2}, TypeError, "a list with a Boundary between stages, not 2"),
+        ({"boundaries": 2}, TypeError, "a list with a Boundary between stages, .* not 2"),
         ({"boundaries": [Boundary([4], Layout(Mesh(4), [0]))]}, LayoutError, "only 2 ranks"),
         ({"micro_batches": 0}, ValueError, "micro_batches must be at least 1"),
         ({"micro_batches": 3.0}, TypeError, "micro_batches=3.0 is a float"),
@@ -147,5 +147,5 @@ def test_bad_pipelines(options, error, message):
 def test_bad_boundaries():
     with pytest.raises(LayoutError, match="cannot have a pending sum"):
         Boundary([4], Layout(Mesh(2), [None], partial=0))
-    with pytest.raises(TypeError, match="so it is floating, not int32"):
-        Boundary([4], Layout(Mesh(2), [0]), "int32")
+    with pytest.raises(TypeError, match="dtype=object is not supported"):
+        Boundary([4], Layout(Mesh(2), [0]), object)

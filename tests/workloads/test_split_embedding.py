@@ -9,7 +9,7 @@ import fakehccl
 from collectives import kernels
 from collectives.sharding import Layout, Mesh, Parameter, ShardedArray
 from examples.split_embedding import make_data, train_step
-from tests.training.reference import Adam
+from tests.training.reference import LazyAdam
 from tests.workloads.ways import assert_same_bits, emulate, one_device_draw
 
 HALVES, UNEVEN = {"manual_split": (4, 4)}, {"manual_split": (10, 20, 30, 4)}
@@ -72,7 +72,7 @@ def test_trains_as_numpy_does(size, strategy, attrs, counts, held):
     slope = np.zeros(table.shape)
     for row, weights in zip(indices.ravel(), b.reshape(64, 8), strict=True):
         slope[row] += weights
-    expected = Adam(lr=0.1).step(table, slope, rows=indices)
+    expected = LazyAdam(lr=0.1).step(table, slope, rows=indices)
     unread = ~np.isin(np.arange(len(table)), indices)
 
     results, trace = emulate(trained, size, strategy, attrs, counts)

@@ -107,7 +107,7 @@ def test_both_schedules_give_the_same_bits():
 
 
 def test_the_comparison_fails_if_a_replica_is_counted_twice(monkeypatch):
-    solve = execution.solve
+    solve = execution.layouts_for
 
     def summed_over_repeats(layout):
         uncut = set(range(layout.mesh.ndim)).difference(*layout.cut_axes)
@@ -117,7 +117,7 @@ def test_the_comparison_fails_if_a_replica_is_counted_twice(monkeypatch):
         right = solve(*args)
         return replace(right, gradients=tuple(map(summed_over_repeats, right.gradients)))
 
-    monkeypatch.setattr(execution, "solve", faulty)
+    monkeypatch.setattr(execution, "layouts_for", faulty)
     with pytest.raises(AssertionError, match="wrong gradients"):
         assert_matches_unsharded(fakehccl.run(program, 16, args=(32, 1)), 32, 1)
 
@@ -126,7 +126,7 @@ def test_the_comparison_fails_if_lambs_norms_are_taken_by_shard(monkeypatch):
     def by_shard(parameter, shards):
         return [math.sqrt(np.square(shard).sum()) for shard in shards]
 
-    monkeypatch.setattr(optimizers, "_whole_norms", by_shard)
+    monkeypatch.setattr(optimizers, "whole_norms", by_shard)
     # The second step's gradients are the first thing to show the first step's weights.
     with pytest.raises(AssertionError, match="wrong gradients"):
         assert_matches_unsharded(fakehccl.run(program, 16, args=(32, 1)), 32, 1)
