@@ -13,7 +13,6 @@ from mindspore.graph.api import _pynative_executor
 from fakehccl.adapters.mindspore import groups
 from fakehccl.adapters.mindspore.compiler import calls, mindir, native, values
 from fakehccl.adapters.mindspore.refusals import communicating_primitives
-from fakehccl.hccl.singleton import Hccl
 
 __tracebackhide__ = True
 
@@ -30,12 +29,7 @@ def _create_group(group: str, members: tuple[int, ...]) -> None:
     groups.compiler_groups[group] = members
 
 
-def _folder_rank() -> int:
-    """MindSpore's tests set `global_rank`, and still look for their dumps in `rank_0`."""
-    return groups.ask(lambda: Hccl().rank_id)
-
-
-_ANSWERS = native.Answers(_create_group, _rank_in, _size_of, _folder_rank)
+_ANSWERS = native.Answers(_create_group, _rank_in, _size_of)
 
 
 @contextmanager

@@ -29,6 +29,7 @@ __tracebackhide__ = True
 _VERSION = "2.10.0"
 _REGISTER_DEVICE = "_ZN9mindspore9MsContext16RegisterInitFuncERKSsPFvPS0_E"
 _REGISTER_MANAGER = "_ZN9mindspore11CommManager8RegisterERKSsRKSt10shared_ptrIS0_E"
+_CONTEXT = "_ZN9mindspore9MsContext13inst_context_E"
 _STRING_FROM_CHARS = "_ZNSsC1EPKcRKSaIcE"
 
 _STRING = POINTER(c_char_p)
@@ -41,8 +42,6 @@ class Answers(NamedTuple):
     create_group: Callable[[str, tuple[int, ...]], object]
     rank_in: Callable[[str], int]
     size_of: Callable[[str], int]
-    folder_rank: Callable[[], int]
-    """The number in `rank_<n>`, the folder of dumps."""
 
 
 def check_wheel() -> None:
@@ -84,7 +83,7 @@ class _CommManager:
             self._method(lambda group: None),  # DestroyGroup
             self._method(rank_in, POINTER(c_uint)),
             self._method(size_of, POINTER(c_uint)),
-            CFUNCTYPE(c_uint, c_void_p)(lambda this: answers.folder_rank()),
+            CFUNCTYPE(c_uint, c_void_p)(lambda this: answers.rank_in("hccl_world_group")),
         ]
         addresses = [ctypes.cast(method, c_void_p) for method in self._methods]
         self._table = (c_void_p * len(addresses))(*addresses)
@@ -118,8 +117,14 @@ def _register(answers: Answers) -> _CommManager:
             "MindSpore has loaded its real Ascend plugin, which compiler=True stands in for; "
             "run without CANN on LD_LIBRARY_PATH"
         )
+    # A new device gets a new context, which would lose every setting. So keep a share in the
+    # present one, whose count follows a pointer in its control block, and put it back.
+    context = (c_size_t * 2).in_dll(core, _CONTEXT)
+    present = context[:]
+    ctypes.c_int.from_address(context[1] + ctypes.sizeof(c_void_p)).value += 1
     # There is nothing to initialise, but MindSpore wants a function that lies in a library.
     core[_REGISTER_DEVICE](byref(name), core["getpid"])
+    context[:] = present
     return manager
 
 
