@@ -8,20 +8,19 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from collectives import Backend, Call, Communicator, Trace, UnsupportedError, Work
+from collectives import Backend, Call, Trace, UnsupportedError, Work
 from collectives._calls.arguments import as_rank
 from collectives._calls.arrays import Array
-from collectives._calls.dispatch import Dispatcher
 from collectives._diagnostics.deadlock import leak_error
 from collectives._trace.trace import as_watchers
-from collectives.registry import AmbientWorld, ambient_world
-from fakehccl._run import as_cluster, check_program
+from collectives.registry import ambient_world, init
+from fakehccl.emulation.settings import as_cluster, check_program
 from fakehccl.hccl import state
 from fakehccl.hccl.cluster import TableLike
 from fakehccl.hccl.limits import limits_of
 from fakehccl.runtime.backend import NAME, FakeBackend
+from fakehccl.runtime.engines.base import InlineEngine
 from fakehccl.runtime.rank import current_rank
-from fakehccl.runtime.switching import InlineEngine
 from fakehccl.runtime.world import World
 
 __tracebackhide__ = True
@@ -66,9 +65,9 @@ class DryBackend(Backend):
 def lone_backend(rank: int, size: int) -> tuple[Backend, Callable[[], None]]:
     """The world of a lone rank, and a function that raises if it has leaked a `Work`."""
     if size == 1:
-        world = World(1, InlineEngine)
-        world.scheduler.adopt_caller()
-        return FakeBackend(world.ranks[0], world.channel, 0), world.ranks[0].check_for_leaks
+        world = World(1, InlineEngine())
+        world.adopt_caller()
+        return FakeBackend(world, world.channel, 0), world.ranks[0].check_for_leaks
     unwaited: dict[_DryWork, Call] = {}
 
     def check_for_leaks() -> None:
@@ -114,13 +113,12 @@ def dry_run(
     rank = as_rank(rank, "rank", cluster.size)
     backend, check_for_leaks = lone_backend(rank, cluster.size)
     trace = Trace()
-    watchers = (*limits_of(cluster), *as_watchers(trace, rank))
+    world = state.place_emulated(backend, cluster, as_watchers(trace, rank))
 
     def main() -> Any:
         current_rank.set(None)
-        ambient_world.set(AmbientWorld(NAME, lambda **options: backend, watchers))
-        state.place_on(cluster)
-        return fn(Communicator._over(Dispatcher(backend, watchers)), *copy.deepcopy(args))
+        ambient_world.set(world)
+        return fn(init(), *copy.deepcopy(args))
 
     result = contextvars.copy_context().run(main)
     check_for_leaks()

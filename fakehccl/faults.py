@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass
 
 from collectives._calls.arguments import as_integer
 from collectives._calls.arrays import Array, raw_bits
 from collectives._calls.hooks import Event
-from fakehccl.runtime.world import World
+from collectives._diagnostics.deadlock import Failed
 
 __tracebackhide__ = True
 
@@ -40,18 +39,18 @@ class InjectedCrash(RuntimeError):
 class Injector:
     """Counts each rank's calls, and strikes at the chosen ones."""
 
-    def __init__(self, faults: Iterable[Fault], world: World) -> None:
-        self._world = world
-        self._counts = [0] * len(world.ranks)
+    on_crash: Callable[[int, BaseException, Failed], None]
+    """The engine sets this, to fail a rank for good."""
+
+    def __init__(self, faults: Iterable[Fault], size: int) -> None:
+        self._counts = [0] * size
         self._pending: dict[tuple[int, int], Fault] = {}
         self._corrupted: list[tuple[Fault, Event]] = []
         for fault in [faults] if isinstance(faults, Fault) else faults:
             if not isinstance(fault, Crash | Corrupt):
                 raise TypeError(f"faults has {fault!r}; pass fakehccl.Crash or fakehccl.Corrupt")
-            if fault.rank >= len(world.ranks):
-                raise ValueError(
-                    f"{fault} names no rank of this run; use 0 to {len(world.ranks) - 1}"
-                )
+            if fault.rank >= size:
+                raise ValueError(f"{fault} names no rank of this run; use 0 to {size - 1}")
             if self._pending.setdefault((fault.rank, fault.at_call), fault) != fault:
                 raise ValueError(f"faults has two kinds for the call of {fault}; keep one")
 
@@ -61,24 +60,23 @@ class Injector:
         self._counts[rank] += 1
         if isinstance(fault, Crash):
             error = InjectedCrash(f"{fault} struck in {call.kind}")
-            self._world.ranks[rank].fail(error, call.site)
+            self.on_crash(rank, error, Failed.of(rank, error)._replace(site=call.site))
             raise error
         if fault is not None:
             event.tamper = _flip_bit
             self._corrupted.append((fault, event))
 
-    def warn_of_misses(self) -> None:
+    def misses(self, ranks: Container[int]) -> list[str]:
         """A fault that never struck would let a test pass without testing anything."""
-        misses = [
+        return [
             f"{fault} never struck: that rank made {self._counts[fault.rank]} calls"
             for fault in self._pending.values()
+            if fault.rank in ranks
         ] + [
             f"{fault} changed nothing: {event.call} moved no data on that rank"
             for fault, event in self._corrupted
-            if event.tamper is not None and not event.failed
+            if fault.rank in ranks and event.tamper is not None and not event.failed
         ]
-        for miss in misses:
-            warnings.warn(miss, RuntimeWarning, stacklevel=4)
 
 
 def _flip_bit(flat: Array) -> None:

@@ -69,4 +69,5 @@ class Table:
 
 def describe_wait(keys: Sequence[str]) -> str:
     """What a deadlock report says of a rank that waits for `keys`."""
-    return f"waits for {', '.join(map(repr, keys))} in the store"
+    names = (key.rpartition("\0")[2] for key in keys)  # a prefix of ours ends in that character
+    return f"waits for {', '.join(map(repr, names))} in the store"

@@ -12,14 +12,25 @@ Site = tuple[str, int]
 NOWHERE: Site = ("<unknown>", 0)
 
 # Us, the frameworks that call us, and the glue that sits between their frames and the user's.
-_LIBRARIES = frozenset(
-    {"collectives", "fakehccl", "torch", "mindspore", "numpy", "mpi4py", "_pytest", "pluggy"}
-    | {"typing_extensions"}
-)
+_LIBRARIES = {
+    "collectives",
+    "fakehccl",
+    "numpy",
+    "mpi4py",
+    "_pytest",
+    "pluggy",
+    "typing_extensions",
+}
 _STANDARD_LIBRARY = (os.path.dirname(linecache.__file__) + os.sep, "<frozen ")
 _WRITTEN_BY_TORCH_COMPILE = ("<eval_with_key>", ":codegen(")
 
 _is_library_file: dict[str, bool] = {}
+
+
+def hide_packages(*packages: str) -> None:
+    """Look past the frames of these packages too. Each adapter names its framework's."""
+    _LIBRARIES.update(packages)
+    _is_library_file.clear()
 
 
 def call_site() -> Site:

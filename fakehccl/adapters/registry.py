@@ -10,7 +10,10 @@ import importlib
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+if TYPE_CHECKING:
+    from fakehccl.runtime.generators import Generator
 
 
 class Adapter(NamedTuple):
@@ -23,6 +26,8 @@ class Adapter(NamedTuple):
     """Packages built on the framework. Errors look past their frames for the user's line."""
     preload: tuple[str, ...] = ()
     """What is worth importing once for all ranks, besides `package`. It must not read RANK."""
+    has_generator: bool = False
+    """The pytest plugin then imports the hooks with the framework, to see who seeds it."""
 
     def hooks(self) -> Hooks:
         hooks: Hooks = importlib.import_module(self.hooks_module).HOOKS
@@ -46,7 +51,9 @@ ADAPTERS = (
             "pytorch_lightning",
             "transformers",
         ),
-        preload=("torch._dynamo",),  # any optimiser imports it
+        # Any optimiser imports the first.
+        preload=("torch._dynamo", "fakehccl.adapters.torch.session"),
+        has_generator=True,
     ),
     Adapter(
         "mindspore",
@@ -65,13 +72,18 @@ def loaded() -> list[Adapter]:
     return [adapter for adapter in ADAPTERS if adapter.package in sys.modules]
 
 
-class Host(Protocol):
+def hidden_packages() -> list[str]:
+    """The packages whose frames are not the user's."""
+    return [name for adapter in ADAPTERS for name in (adapter.package, *adapter.libraries)]
+
+
+class Host:
     """What runs this process as a rank: the launcher, a test or `fakehccl.run`."""
 
-    backend: str
-    """"mpi" or "fakehccl"."""
-    at_end: list[Callable[[], object]]
-    """Called when the rank's program has ended well, while it can still make calls."""
+    def __init__(self, backend: str) -> None:
+        self.backend = backend
+        self.at_end: list[Callable[[], object]] = []
+        """Called when the rank's program has ended well, while it can still make calls."""
 
     def say(self, text: str) -> None:
         """Tell the user of a script something, once for the whole job."""
@@ -80,6 +92,12 @@ class Host(Protocol):
         self, size: int, function: Callable[..., object], args: tuple[Any, ...], *, fork: bool
     ) -> Spawned:
         """Start `function(rank, *args)` on emulated ranks, for a script that starts its own."""
+        from collectives.errors import UnsupportedError  # the pytest plugin must not load numpy
+
+        raise UnsupportedError(
+            "this rank starts ranks of its own, which is not served; call the function that they "
+            "would run, with this rank's number"
+        )
 
 
 class Spawned(Protocol):
@@ -87,20 +105,6 @@ class Spawned(Protocol):
 
     def join(self, timeout: float | None) -> bool:
         """Whether the ranks have ended in time. If one has failed, this ends the script."""
-
-
-class Generator(Protocol):
-    """A global random generator."""
-
-    def get_state(self) -> object:
-        """A value that pickles, and that `==` compares."""
-
-    def set_state(self, state: Any) -> None: ...
-
-    def seed(self, seed: int) -> None: ...
-
-    def is_unseeded(self) -> bool:
-        """True only if it is certain that nobody has seeded it."""
 
 
 class Hooks:
@@ -113,7 +117,7 @@ class Hooks:
         raise NotImplementedError
 
     def refuse_threads(self) -> AbstractContextManager[object]:
-        """While ranks share this process, make starting the comm layer raise `needs_processes`."""
+        """While ranks share this process, make starting the comm layer an error."""
         return nullcontext()
 
     def survives_fork(self) -> bool:

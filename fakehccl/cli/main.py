@@ -18,6 +18,7 @@ _BAD_USAGE = 2
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a subcommand, and give its exit status. Bad input is one line, not a traceback."""
+    _open_closed_streams()
     words = list(sys.argv[1:] if argv is None else argv)
     parser = _make_parser(words[0] if words else None)
     args = parser.parse_args(words)
@@ -33,6 +34,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     return status
+
+
+def _open_closed_streams() -> None:
+    """As Python does, drop what goes to a closed stream. No file of ours may take its number."""
+    for descriptor, name in enumerate(("stdin", "stdout", "stderr")):
+        if getattr(sys, name) is None:
+            os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)
+            os.set_inheritable(descriptor, True)
+            setattr(sys, name, open(descriptor, "w" if descriptor else "r", closefd=False))  # noqa: SIM115
 
 
 class _Parser(argparse.ArgumentParser):

@@ -6,19 +6,19 @@ import os
 import shlex
 from typing import Any
 
-from fakehccl._run import as_cluster
+from fakehccl.emulation.settings import as_cluster
 from fakehccl.hccl.chips import CHIPS, find_chip
 from fakehccl.hccl.rank_table import RankTable
-from fakehccl.launcher.options import Options
+from fakehccl.launcher.emulated import check_size, run_emulated
+from fakehccl.launcher.options import LaunchOptions
 from fakehccl.launcher.script import Script
 from fakehccl.launcher.tracing import check_trace_file
 from fakehccl.runtime.backend import NAME
-from fakehccl.runtime.switching import MOST_THREADS
 
 _USAGE = "%(prog)s [-n N] [options] (script.py | -m module) [args ...]"
 
 _DESCRIPTION = """\
-Run a script as every rank of a job: emulated in this process, or under mpiexec. Output comes in
+Run a script as every rank of a job: emulated, or under mpiexec. Output comes in
 whole lines, labelled by rank. The exit status is that of the rank that failed first."""
 
 _EPILOG = """\
@@ -81,15 +81,13 @@ def main(args: argparse.Namespace) -> int:
     """Run the job, and give its exit status."""
     options = _check(args)
     if options.backend == "mpi":
-        from fakehccl.launcher.mpi_job import run_on_mpi
+        from fakehccl.launcher.mpi.job import run_on_mpi
 
         return run_on_mpi(options)
-    from fakehccl.launcher.emulated import run_emulated
-
     return run_emulated(options)
 
 
-def _check(args: argparse.Namespace) -> Options:
+def _check(args: argparse.Namespace) -> LaunchOptions:
     script = _script(args)
     table = None if args.rank_table is None else RankTable.load(args.rank_table)
     chip = None if args.chip is None else find_chip(args.chip).name
@@ -105,15 +103,11 @@ def _check(args: argparse.Namespace) -> Options:
         for name in ("hostfile", "mpiexec", "mpiexec_args"):
             if getattr(args, name):
                 raise ValueError(f"--{name.replace('_', '-')} is for MPI; add --backend mpi")
-        if size is not None and size > MOST_THREADS:
-            raise ValueError(
-                f"{size:,} ranks are too many: a script gets a thread for each, and the limit is "
-                f"{MOST_THREADS:,}. For more, call fakehccl.run(fn, size, engine='greenlet')"
-            )
+        check_size(size or 1)
     trace_file = args.trace
     if trace_file is not None:
         trace_file = check_trace_file(trace_file, args.rank_table, args.hostfile, *args.script[:1])
-    return Options(
+    return LaunchOptions(
         script=script,
         backend=args.backend,
         size=size,

@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar, Token
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from weakref import WeakKeyDictionary
 
 import collectives
 from collectives import Communicator, UnsupportedError
 from collectives._calls import access
+from collectives._calls.hooks import Watcher
+from collectives.backend import Backend
 from collectives.registry import (
     AmbientWorld,
-    ambient_world,
     current_world,
-    find_factory,
     started_by_mpi_launcher,
 )
 from fakehccl.hccl.cluster import Cluster
@@ -114,16 +113,13 @@ _describe = functools.lru_cache(maxsize=1)(Cluster.describe)
 
 lone = LoneRank()
 
-# The world's factory tells a rank from the one whose context it inherited.
-_running: ContextVar[tuple[object, RunningRank] | None] = ContextVar("hccl_rank", default=None)
+# By the factory of the rank's world, which all of the rank's threads have, and no other rank.
+_running: WeakKeyDictionary[object, RunningRank] = WeakKeyDictionary()
 
 
 def current() -> RunningRank | LoneRank:
     if (world := current_world()) is not None:
-        known = _running.get()
-        if known is None or known[0] is not world.factory:
-            _running.set(known := (world.factory, RunningRank()))
-        return known[1]
+        return _running.get(world.factory) or _running.setdefault(world.factory, RunningRank())
     if World.active:
         raise UnsupportedError(
             "HCCL was asked about a rank from a thread that is not one, while ranks are being "
@@ -143,25 +139,17 @@ def _process_rank() -> RunningRank:
     return RunningRank(Cluster.describe(collectives.init().size, path) if path else None)
 
 
-def place_on(cluster: Cluster) -> Token[tuple[object, RunningRank] | None]:
-    """Tell the ambient world's rank where it runs. The runner has installed the chip's limits."""
-    world = current_world()
-    assert world is not None
-    return _running.set((world.factory, RunningRank(cluster)))
+def place(
+    name: str, factory: Callable[..., Backend], cluster: Cluster, watchers: Sequence[Watcher] = ()
+) -> AmbientWorld:
+    """The world of a rank that runs on `cluster`, under its chip's limits, ready to install."""
+    world = AmbientWorld(name, functools.partial(factory), (*limits_of(cluster), *watchers))
+    _running[world.factory] = RunningRank(cluster)
+    return world
 
 
-@contextmanager
-def on_cluster(cluster: Cluster) -> Iterator[None]:
-    """Place this rank on `cluster`. The chip's limits apply to what `init()` gives in the block."""
-    world = current_world()
-    if world is None:
-        world = AmbientWorld(_process_backend(), find_factory(_process_backend()))
-    if missing := [limits for limits in limits_of(cluster) if limits not in world.watchers]:
-        world = world._replace(watchers=(*missing, *world.watchers))
-    outer_world = ambient_world.set(world)
-    outer_rank = place_on(cluster)
-    try:
-        yield
-    finally:
-        _running.reset(outer_rank)
-        ambient_world.reset(outer_world)
+def place_emulated(
+    backend: Backend, cluster: Cluster, watchers: Sequence[Watcher] = ()
+) -> AmbientWorld:
+    """The same for the fake, which ignores `init`'s options."""
+    return place(NAME, lambda **options: backend, cluster, watchers)

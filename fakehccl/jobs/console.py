@@ -7,6 +7,7 @@ import sys
 import threading
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TextIO
 
 STDOUT, STDERR = 1, 2
@@ -14,19 +15,22 @@ STDOUT, STDERR = 1, 2
 # A progress bar ends its lines with a lone carriage return. Only the next byte can tell.
 _LINE_END = re.compile(rb"\n|\r(?=[^\n])")
 
+# A debugger that prompts again within this time keeps the terminal, though other ranks wait.
+_SECONDS_TO_ASK_AGAIN = 1.0
+
 
 class Console:
-    def __init__(self) -> None:
+    def __init__(self, on_error: Callable[[OSError], object] = lambda error: None) -> None:
+        """`on_error` hears of a stream that cannot be written, which is then left alone."""
         self._sinks = {STDOUT: sys.stdout.buffer, STDERR: sys.stderr.buffer}
+        self._on_error = on_error
         self._unfinished: defaultdict[tuple[int, int], bytearray] = defaultdict(bytearray)
         self._is_prompting = False
         self._said: set[str] = set()
-        self._start_afresh()
-        os.register_at_fork(after_in_child=self._start_afresh)
-
-    def _start_afresh(self) -> None:
         self._lock = threading.RLock()
-        self._unfinished.clear()
+        self._readers: dict[int, tuple[int, Callable[[bytes], object]]] = {}
+        self._has_readers = threading.Condition(self._lock)
+        self._input = threading.Thread(target=self._serve_input, daemon=True)
 
     def write(self, rank: int | None, stream: int, data: bytes) -> None:
         """Show the lines that `data` completes. Text that is no rank's is shown as it is."""
@@ -61,59 +65,78 @@ class Console:
                 if self._unfinished.get(key):
                     self.write(*key, b"\n")
 
-    def read(self, rank: int | None, size: int) -> bytes:
-        """A rank that has prompted, as pdb does, gets one line. The rest is for rank 0 alone."""
+    def read(self, rank: int, size: int, deliver: Callable[[bytes], object]) -> None:
+        """A rank that has prompted, as pdb does, gets one line. The rest is for rank 0 alone.
+
+        This does not wait: another thread calls `deliver`, when there is input.
+        """
         with self._lock:
-            prompt = None if rank is None else self._unfinished.pop((rank, STDOUT), None)
-            if rank is not None and prompt:
+            if rank and not self._unfinished.get((rank, STDOUT)):
+                deliver(b"")
+                return
+            self._readers[rank] = size, deliver
+            self._has_readers.notify()
+        if self._input.ident is None:
+            self._input.start()
+
+    def _serve_input(self) -> None:
+        rank = None
+        while True:
+            rank = self._next_reader(rank)
+            size, deliver = self._readers.pop(rank)
+            deliver(self._read(rank, size))
+
+    def _next_reader(self, last: int | None) -> int:
+        with self._lock:
+            if last is not None:
+                self._has_readers.wait_for(lambda: last in self._readers, _SECONDS_TO_ASK_AGAIN)
+            self._has_readers.wait_for(lambda: self._readers)
+            return last if last is not None and last in self._readers else min(self._readers)
+
+    def _read(self, rank: int, size: int) -> bytes:
+        with self._lock:
+            if prompt := self._unfinished.pop((rank, STDOUT), None):
                 self._show(STDOUT, _label(rank) + prompt)
                 self._is_prompting = True
-        if rank and not prompt:
-            return b""
         # Unbuffered, so that the next line is still there for whichever rank asks next.
-        with open(0, "rb", buffering=0, closefd=False) as source:
+        with suppress(OSError), open(0, "rb", buffering=0, closefd=False) as source:
             data = source.readline(size) if prompt else source.read(size)
             with self._lock:
                 if data and source.isatty():  # the terminal has echoed the newline
                     self._is_prompting = False
                 self._show(STDOUT, b"")
-        return data or b""
+            return data or b""
+        return b""
 
     def _show(self, stream: int, data: bytes) -> None:
         if self._is_prompting:
             self._is_prompting = False
             self._show(STDOUT, b"\n")
-        self._sinks[stream].write(data)
-        self._sinks[stream].flush()
+        try:
+            self._sinks[stream].write(data)
+            self._sinks[stream].flush()
+        except OSError as error:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream)  # Python flushes it again at exit
+            self._on_error(error)
 
 
 def _label(rank: int) -> bytes:
     return b"[rank %d] " % rank
 
 
-def text_output(original: TextIO, write: Callable[[bytes], None]) -> TextIO:
-    """A stand-in for `sys.stdout` or `sys.stderr` that hands its bytes straight to `write`."""
-    raw = _Output(original.fileno(), original.name, write)
-    return _SharedText(raw, original.encoding, original.errors, write_through=True)
-
-
-def text_input(original: TextIO, read: Callable[[int], bytes]) -> TextIO:
-    """A stand-in for `sys.stdin` that calls `read` whenever it needs more."""
+def text_input(read: Callable[[int], bytes]) -> TextIO:
+    """A rank's `sys.stdin`, which calls `read` whenever it needs more."""
     # Given descriptor 0 on a terminal, input() would bypass both streams, and lose the label.
-    raw = _Input(os.dup(original.fileno()), original.name, read)
-    return _SharedText(io.BufferedReader(raw, 2**16), original.encoding, original.errors)
+    raw = _Input(os.dup(0), read)
+    return io.TextIOWrapper(io.BufferedReader(raw, 2**16), sys.stdin.encoding, sys.stdin.errors)
 
 
-class _SharedText(io.TextIOWrapper):
-    def detach(self):  # type: ignore[no-untyped-def]
-        """One rank that wraps the buffer anew must not take it from the others."""
-        return self.buffer
+class _Input(io.RawIOBase):
+    name = "<stdin>"
 
-
-class _Standard(io.RawIOBase):
-    def __init__(self, descriptor: int, name: str) -> None:
+    def __init__(self, descriptor: int, read: Callable[[int], bytes]) -> None:
         self._descriptor = descriptor
-        self.name = name
+        self._read = read
 
     def fileno(self) -> int:
         return self._descriptor
@@ -121,32 +144,17 @@ class _Standard(io.RawIOBase):
     def isatty(self) -> bool:
         return os.isatty(self._descriptor)
 
-    def close(self) -> None:
-        """Other ranks still need it."""
-
-
-class _Output(_Standard):
-    def __init__(self, descriptor: int, name: str, write: Callable[[bytes], None]) -> None:
-        super().__init__(descriptor, name)
-        self._write = write
-
-    def writable(self) -> bool:
-        return True
-
-    def write(self, data: bytes) -> int:  # type: ignore[override]
-        self._write(data := bytes(data))
-        return len(data)
-
-
-class _Input(_Standard):
-    def __init__(self, descriptor: int, name: str, read: Callable[[int], bytes]) -> None:
-        super().__init__(descriptor, name)
-        self._read = read
-
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: memoryview) -> int:  # type: ignore[override]
+        flush_output()  # the prompt must arrive first
         data = self._read(len(buffer))
         buffer[: len(data)] = data
         return len(data)
+
+
+def flush_output() -> None:
+    for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
+        with suppress(AttributeError, OSError, ValueError):  # the program may have closed its own
+            stream.flush()  # type: ignore[union-attr]

@@ -1,46 +1,32 @@
-"""Sees to it that no process outlives a job."""
+"""Sees to it that no process or scratch folder outlives a job."""
 
 import ctypes
 import os
 import signal
+import subprocess
 import sys
-import threading
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 import psutil
 
+from fakehccl.runtime.timeouts import SECONDS_TO_UNWIND
+
+UNWIND = signal.SIGUSR2
+"""Raises KeyboardInterrupt in a rank. SIGINT would not do: pdb takes that for itself."""
+
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
-_SECONDS_TO_DIE = 2.0
+_SECONDS_TO_TIDY = 0.5
+
+_REMOVE_AT_END_OF_INPUT = 'trap "" HUP INT TERM; cd /; read -r line; rm -rf -- "$0"'
 
 
 def stopping_signals() -> list[signal.Signals]:
-    """Those that end a job in good order. `nohup` has its way."""
+    """Those that end a job in good order. Skip SIGHUP if it is ignored, as under nohup."""
     hears_hangup = signal.getsignal(signal.SIGHUP) != signal.SIG_IGN
     return [signal.SIGINT, signal.SIGTERM, *([signal.SIGHUP] if hears_hangup else [])]
-
-
-def handle_in_this_process(
-    signals: Sequence[signal.Signals], handler: Callable[[int, object], None]
-) -> None:
-    """A process forked from this one, such as a pool's worker, gets the earlier handlers."""
-    earlier = {signum: signal.signal(signum, handler) for signum in signals}
-    forking = threading.local()
-
-    def block() -> None:  # Python drops a signal that reaches a child before `restore` has run
-        forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, signals)
-
-    def unblock() -> None:
-        signal.pthread_sigmask(signal.SIG_SETMASK, forking.mask)
-
-    def restore() -> None:
-        for signum in signals:
-            if signal.getsignal(signum) is handler:
-                signal.signal(signum, earlier[signum])
-        unblock()
-
-    os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=restore)
 
 
 def adopt_orphans() -> None:
@@ -54,13 +40,53 @@ def end_with_parent(signum: int = signal.SIGKILL) -> None:
 
 
 def kill_descendants(pid: int | None = None) -> None:
-    """Kill all that a process, by default this one, has started."""
-    with suppress(psutil.NoSuchProcess):
-        descendants = psutil.Process(pid or os.getpid()).children(recursive=True)
-        for process in descendants:
-            with suppress(psutil.Error):
-                process.kill()
-        psutil.wait_procs(descendants, timeout=_SECONDS_TO_DIE)
+    """End all that a process, by default this one, has started.
+
+    SIGTERM comes first. Helpers such as multiprocessing's resource tracker ignore it, and use the
+    moment to remove the shared memory of the process that has died.
+    """
+    for signum, seconds in (
+        (signal.SIGTERM, _SECONDS_TO_TIDY),
+        (signal.SIGKILL, SECONDS_TO_UNWIND),
+    ):
+        with suppress(psutil.NoSuchProcess):
+            descendants = psutil.Process(pid or os.getpid()).children(recursive=True)
+            for process in descendants:
+                with suppress(psutil.Error):
+                    process.send_signal(signum)
+            psutil.wait_procs(descendants, timeout=seconds)
+
+
+def running_threads(pid: int) -> tuple[bool, bool]:
+    """Whether the main thread of a process computes or waits for a disk, and whether others do."""
+    try:
+        if sys.platform != "linux":
+            return psutil.Process(pid).status() != psutil.STATUS_SLEEPING, False
+        busy = {int(thread) for thread in os.listdir(f"/proc/{pid}/task") if _is_busy(pid, thread)}
+    except (OSError, psutil.Error):  # it has ended, which its parent is about to report
+        return True, False
+    return pid in busy, bool(busy - {pid})
+
+
+def _is_busy(pid: int, thread: str) -> bool:
+    with suppress(OSError), open(f"/proc/{pid}/task/{thread}/stat", "rb", buffering=0) as file:
+        return file.read().rpartition(b") ")[2][:1] != b"S"
+    return False
+
+
+@contextmanager
+def scratch_folder() -> Iterator[str]:
+    """A temporary folder that goes even if this process is killed: a shell waits to remove it."""
+    folder = tempfile.mkdtemp(prefix="fakehccl-")
+    command = ["/bin/sh", "-c", _REMOVE_AT_END_OF_INPUT, folder]
+    quiet = subprocess.DEVNULL
+    with subprocess.Popen(
+        command, 0, None, subprocess.PIPE, quiet, quiet, start_new_session=True
+    ) as remover:
+        try:
+            yield folder
+        finally:
+            remover.communicate(b"\n")  # a forked process may hold the pipe open
 
 
 def _prctl(option: int, value: int) -> None:

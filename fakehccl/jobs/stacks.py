@@ -1,30 +1,24 @@
-"""Shows where a child process is, even when it holds the GIL or is stuck in a C library."""
+"""Shows where another process is, even when it holds the GIL or is stuck in a C library."""
 
 import faulthandler
 import os
 import re
 import signal
-import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping
+from contextlib import suppress
 from typing import NamedTuple
 
 import collectives
 from collectives._diagnostics.deadlock import Elsewhere
-from fakehccl.launcher.user_code import UserCode
-
-MOST_STACKS = 100  # faulthandler's own limit
+from fakehccl.jobs.user_code import UserCode
 
 _DUMP = signal.SIGURG  # programs have no use for it, and it is ignored by default
 _SECONDS_TO_ANSWER = 1.0
-_SECONDS_BETWEEN_LOOKS = 0.05
+_SECONDS_BETWEEN_LOOKS = 0.02
 
-_LINE = re.compile(
-    r"^Rank (?P<rank>\d+) has (?P<owned>\d+)"
-    r"|^(?:Current t|T)hread (?P<thread>0x\w+)"
-    r'|^  File "(?P<file>.*)", line (?P<line>\d+) in (?P<function>.*)',
-    re.MULTILINE,
-)
+_THREAD = re.compile(r"^(?:Current t|T)hread 0x", re.MULTILINE)
+_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)', re.MULTILINE)
 
 
 class Frame(NamedTuple):
@@ -33,58 +27,53 @@ class Frame(NamedTuple):
     function: str
 
 
-class Stack(NamedTuple):
-    rank: int | None
-    frames: list[Frame]
-    """Innermost first."""
+Stacks = list[list[Frame]]
+"""Each thread's frames, innermost first. The main thread comes first."""
 
 
-class Stacks:
-    """Made before a fork. The child calls `offer` and `assign`, and the parent `take`."""
-
-    def __init__(self) -> None:
-        with tempfile.TemporaryFile("ab+") as file:
-            self._descriptor = os.dup(file.fileno())  # it must stay open while Python shuts down
-
-    def offer(self) -> None:
-        faulthandler.register(_DUMP, self._descriptor)
-
-    def assign(self, thread: int, rank: int) -> None:
-        os.write(self._descriptor, b"Rank %d has %d\n" % (rank, thread))
-
-    def take(self, pid: int) -> list[Stack]:
-        """Each thread's stack, the main thread's first. There are none if Python has shut down."""
-        before = size = os.fstat(self._descriptor).st_size
-        os.kill(pid, _DUMP)
-        deadline = time.monotonic() + _SECONDS_TO_ANSWER
-        while time.monotonic() < deadline:
-            time.sleep(_SECONDS_BETWEEN_LOOKS)
-            previous, size = size, os.fstat(self._descriptor).st_size
-            if size == previous != before:
-                break
-        return _parse(os.pread(self._descriptor, size, 0).decode("unicode_escape", "replace"))
+def offer_stacks(descriptor: int) -> None:
+    """Let a process that shares this open file call `take_stacks`."""
+    faulthandler.register(_DUMP, descriptor)
 
 
-def _parse(dump: str) -> list[Stack]:
-    owners: dict[int, int] = {}
-    stacks: list[Stack] = []
-    for match in _LINE.finditer(dump):
-        if match["rank"]:
-            owners[int(match["owned"])] = int(match["rank"])
-        elif match["thread"]:
-            stacks.append(Stack(owners.get(int(match["thread"], 16)), []))
-        elif stacks:
-            stacks[-1].frames.append(Frame(match["file"], int(match["line"]), match["function"]))
-    return stacks[::-1]
+def take_stacks(files: Mapping[int, int]) -> dict[int, Stacks]:
+    """By process id, as are the `files`. A process whose Python has shut down has none."""
+    for pid, file in files.items():
+        os.ftruncate(file, 0)
+        os.lseek(file, 0, os.SEEK_SET)
+        with suppress(ProcessLookupError):
+            os.kill(pid, _DUMP)
+    sizes: dict[int, int] = {}
+    deadline = time.monotonic() + _SECONDS_TO_ANSWER
+    while files and time.monotonic() < deadline:
+        time.sleep(_SECONDS_BETWEEN_LOOKS)
+        previous, sizes = sizes, {pid: os.fstat(file).st_size for pid, file in files.items()}
+        if sizes == previous and all(sizes.values()):
+            break
+    return {pid: _parse(os.pread(files[pid], size, 0)) for pid, size in sizes.items()}
 
 
-def whereabouts(stacks: Sequence[Stack], user_code: UserCode) -> Elsewhere | None:
+def _parse(dump: bytes) -> Stacks:
+    threads = _THREAD.split(dump.decode("unicode_escape", "replace"))[1:]
+    return [
+        [Frame(file, int(line), function) for file, line, function in _FRAME.findall(thread)]
+        for thread in reversed(threads)
+    ]
+
+
+def whereabouts(stacks: Stacks, user_code: UserCode) -> Elsewhere | None:
     """What the first of these threads that is in the user's code does there."""
-    for stack in stacks:
+    is_exiting = bool(stacks) and any(frame.function == "_shutdown" for frame in stacks[0])
+    for frames in stacks:
         call = None
-        for frame in stack.frames:
+        for frame in frames:
             if user_code.includes(frame.file):
-                return Elsewhere(f"in {call}" if call else "running", (frame.file, frame.line))
+                doing = "exiting" if is_exiting else f"in {call}" if call else "running"
+                return Elsewhere(doing, (frame.file, frame.line))
             if frame.file.startswith(collectives.__path__[0] + os.sep):
                 call = frame.function
     return None
+
+
+def is_in_debugger(stacks: Stacks) -> bool:
+    return any(os.path.basename(frame.file) == "bdb.py" for frames in stacks for frame in frames)

@@ -1,223 +1,244 @@
-"""Runs a script on ranks emulated in this process."""
+"""Runs a script on process ranks, with this process as their supervisor."""
 
-import bdb
-import faulthandler
-import gc
+from __future__ import annotations
+
+import math
 import os
-import signal
+import pickle
 import sys
-import tempfile
-import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
+from typing import Any
 
-from collectives import Communicator
-from collectives._diagnostics.callsite import site_of_raise
-from collectives._trace.journal import Journal
-from fakehccl._run import Emulation
-from fakehccl.jobs.console import Console
-from fakehccl.jobs.environment import LOOPBACK, free_port, job_variables
-from fakehccl.jobs.outcome import (
-    SECONDS_AFTER_FAILURE,
-    Failure,
-    Stop,
-    describe_script,
-    exit_status,
-    format_traceback,
-    report,
-)
-from fakehccl.jobs.processes import (
-    adopt_orphans,
-    handle_in_this_process,
-    kill_descendants,
-    stopping_signals,
-)
-from fakehccl.launcher.frameworks import serving_frameworks
-from fakehccl.launcher.launch import Launch, allow_clean_exit
-from fakehccl.launcher.options import Options
-from fakehccl.launcher.rank_modules import UserModules
-from fakehccl.launcher.rank_state import Attributes, Environ, WorkingDirectory
-from fakehccl.launcher.stand_ins import StandIns
-from fakehccl.launcher.tracing import TraceLog
-from fakehccl.launcher.watchdog import TIME_IS_UP, fork_under_watch
-from fakehccl.runtime.compute_threads import one_compute_thread, one_thread_variables
-from fakehccl.runtime.rank import Rank, current_rank
-from fakehccl.runtime.switching import Stopped
+from collectives._diagnostics.callsite import format_site, source_text
+from collectives._diagnostics.format import add_note
+from fakehccl.emulation.settings import MOST_RANKS
+from fakehccl.hccl.cluster import Cluster
+from fakehccl.jobs import coverage
+from fakehccl.jobs.console import STDERR
+from fakehccl.jobs.environment import LOOPBACK, free_port, hash_seeds, job_variables
+from fakehccl.jobs.forked.group import Child, RankGroup, make_order
+from fakehccl.jobs.forked.rank import Order
+from fakehccl.jobs.forked.template import Template
+from fakehccl.jobs.outcome import Failure, Stop
+from fakehccl.jobs.processes import UNWIND, adopt_orphans, kill_descendants
+from fakehccl.jobs.stacks import take_stacks, whereabouts
+from fakehccl.launcher.imports import read_imports
+from fakehccl.launcher.launch import Launch
+from fakehccl.launcher.options import LaunchOptions
+from fakehccl.launcher.rank import ScriptAlone, ScriptRank
+from fakehccl.runtime.compute_threads import one_thread_variables
+from fakehccl.runtime.engines.process.link import Link
+from fakehccl.runtime.timeouts import SECONDS_TO_UNWIND
 
 __tracebackhide__ = True
 
-# Under --timeout one Ctrl-C arrives twice: from the terminal, and through the watchdog.
-_SECONDS_BETWEEN_SIGNALS = 0.5
 
-
-def run_emulated(options: Options) -> int:
+def run_emulated(options: LaunchOptions) -> int:
     """Run the job, and give its exit status."""
-    on_thread = None
-    log = None if options.trace_file is None else TraceLog(options.trace_file, options.size)
-    if options.timeout is not None or log is not None:
-        on_thread = fork_under_watch(options, log).assign
+    launch = Launch(options)
     adopt_orphans()
-    faulthandler.enable(all_threads=False)
-    launch = EmulatedLaunch(options, on_thread, log)
     try:
-        with one_compute_thread(), serving_frameworks(launch):
-            os.environ.update(one_thread_variables())
-            return launch.run_once() if options.size is None else launch.run_as_ranks(options.size)
-    except (Stop, KeyboardInterrupt) as interrupt:
-        return launch.abandon(interrupt)
+        return launch.run(partial(_run, launch))
     finally:
-        launch.leave_signals()
+        kill_descendants()  # of a template that was itself killed
 
 
-class EmulatedLaunch(Launch):
-    def __init__(
-        self, options: Options, on_thread: Callable[[int, int], None] | None, log: TraceLog | None
-    ) -> None:
-        super().__init__(options)
-        self._watchers = [] if log is None else [Journal(log.add)]
-        self._console = Console()
-        self._stand_ins = StandIns(self._console, self.user_code, on_thread)
-        self._grace: threading.Timer | None = None
-        self._last_signal = -_SECONDS_BETWEEN_SIGNALS
-        self._signals = [*stopping_signals(), TIME_IS_UP]
-        handle_in_this_process(self._signals, self._on_signal)
+def _run(launch: Launch, folder: str) -> int:
+    with ExitStack() as stack:
+        job = _Job(launch, stack)
+        return _ScriptAlone(job).run() if launch.options.size is None else job.run_script(folder)
 
-    def say(self, text: str) -> None:
-        self._console.say_once(text)
 
-    def run_once(self) -> int:
-        """Run the script as plain `python` would. It may call `start_ranks`."""
-        try:
-            allow_clean_exit(self.options.script.run)
-        except SystemExit as exit:
-            if not isinstance(exit.code, int):
-                print(exit.code, file=sys.stderr)
-            return exit_status(exit)
-        except Exception as error:
-            sys.stderr.write(format_traceback(error))
-            return 1
-        return 0
+def check_size(size: int) -> None:
+    if size > (most := MOST_RANKS["process"]):
+        raise ValueError(
+            f"{size:,} ranks are too many: a script gets a process for each, and the limit is "
+            f"{most:,}. For more, call fakehccl.run(fn, size, engine='greenlet')"
+        )
 
-    def run_as_ranks(self, size: int) -> int:
-        emulation = self._make_emulation(size)
-        master = (LOOPBACK, free_port())
-        with tempfile.TemporaryDirectory(prefix="fakehccl-") as folder:
-            table_file = self.options.table_file or Path(folder, "rank_table.json")
-            if self.options.table_file is None:
-                emulation.cluster.table.save(table_file)
 
-            def program(rank: int) -> None:
-                os.environ.update(job_variables(rank, emulation.cluster, table_file, master))
-                self.options.script.run()
+class _Job:
+    def __init__(self, launch: Launch, stack: ExitStack) -> None:
+        self.launch, self.stack = launch, stack
+        self.options, self.supervisor = launch.options, launch.supervisor
+        self.path = [self.options.script.import_root, *sys.path[0 if sys.flags.safe_path else 1 :]]
+        self._imports = read_imports(self.options.script)
+        self._hash_seeds = hash_seeds(self.options.seed)
+        self._templates: list[Template] = []
+        self.supervisor.handlers.update(input=self._read_input, coverage=coverage.merge)
 
-            return self._emulate(emulation, program)
+    def templates(self, size: int) -> list[Template]:
+        """One for each hash seed that `size` ranks need. They load side by side."""
+        for seed in self._hash_seeds[len(self._templates) : size]:
+            modules = [ScriptRank.__module__, *self._imports.shared]
+            self._templates.append(self.adopt(Template.start(modules, self.path, _hashing(seed))))
+        return self._templates
 
-    def start_ranks(self, size: int, body: Callable[[int], object]) -> None:
-        if self.size is not None or current_rank.get() is not None:
-            super().start_ranks(size, body)
+    def adopt(self, template: Template) -> Template:
+        self.stack.callback(template.close)
+        template.attach(self.supervisor)
+        return template
 
-        def program(rank: int) -> None:
-            self.options.script.run("__mp_main__")
-            body(rank)
+    def order(self, program: object) -> Order:
+        variables = one_thread_variables() | _hashing(self._hash_seeds[0])
+        is_shuffled = self.options.seed is not None
+        order = make_order(0, pickle.dumps(program), variables, is_shuffled=is_shuffled)
+        return order._replace(path=self.path)
 
-        status = self._emulate(self._make_emulation(size), program)
-        gc.collect()  # closes what the ranks left open, as the end of a process would
-        if status:
-            raise SystemExit(status)
-
-    def abandon(self, interrupt: Stop | KeyboardInterrupt) -> int:
-        """Report an interrupted job, and leave nothing of it running."""
-        self.leave_signals()
-        stop = interrupt if isinstance(interrupt, Stop) else Stop.by_signal(signal.SIGINT)
-        kill_descendants()
-        with suppress(BrokenPipeError):
-            if stop.status != 128 + signal.SIGPIPE:
-                self._console.say(stop.describe(_whereabouts(interrupt)))
-        if threading.active_count() > 1:  # Python would wait for them, or crash on their locks
-            os._exit(stop.status or 1)
-        return stop.status or 1
-
-    def leave_signals(self) -> None:
-        """From here on any of them ends the process, which may yet hang on its way out."""
-        for signum in self._signals:
-            signal.signal(signum, signal.SIG_DFL)
-
-    def _make_emulation(self, size: int) -> Emulation:
+    def run_script(self, folder: str) -> int:
         options = self.options
-        emulation = Emulation(size, seed=options.seed, rank_table=options.table, chip=options.chip)
-        emulation.watchers += self._watchers
-        return emulation
+        cluster = Cluster.describe(options.size, options.table, options.chip)
+        templates = self.templates(cluster.size)
+        table_file = options.table_file or Path(folder, "rank_table.json")
+        if options.table_file is None:
+            cluster.table.save(table_file)
+        master = LOOPBACK, free_port()
+        order = self.order(ScriptRank(options, self._imports.leading))
 
-    def _emulate(self, emulation: Emulation, program: Callable[[int], None]) -> int:
-        world = emulation.world
-        states = [UserModules(self.user_code), Environ(), WorkingDirectory(), Attributes()]
-        for state in (*states, self._stand_ins.loggers, *self.states):
-            world.scheduler.isolate(state)
+        def variables(rank: int) -> dict[str, str]:
+            return job_variables(rank, cluster, table_file, master)
 
-        def be_a_rank(comm: Communicator) -> None:
-            rank = world.ranks[comm.rank]
-            self._stand_ins.enter_rank(rank.index)
-            self.run_rank(rank.index, partial(program, rank.index), partial(self._on_error, rank))
-            self._console.finish_lines(rank.index)
+        return self.run_ranks(cluster.size, order, templates, variables)
 
+    def run_ranks(
+        self,
+        size: int,
+        order: Order,
+        templates: Sequence[Template],
+        variables: Callable[[int], dict[str, str]] = lambda rank: {},
+        extras: Sequence[int] = (),
+        on_start: Callable[[list[int]], object] = lambda pids: None,
+    ) -> int:
+        """Give the status of these ranks, having reported any failure."""
+        options, launch = self.options, self.launch
+        group = RankGroup(
+            self.supervisor, launch.console, size, options.seed, options.script.user_code()
+        )
+        has_one_stream = os.path.sameopenfile(1, 2)
         try:
-            emulation.run(be_a_rank)
-        except (Stop, KeyboardInterrupt) as interrupt:
-            status = self._report(emulation)
-            if isinstance(interrupt, Stop):
-                interrupt.status = interrupt.status or status
+            with open(os.devnull, "rb") as nothing:
+                for rank in range(size):
+                    which = rank % len(templates)
+                    seed = _hashing(self._hash_seeds[which])
+                    own = order._replace(rank=rank, environ=order.environ | seed | variables(rank))
+                    stdin = nothing.fileno() if rank else 0
+                    group.start(templates[which], own, stdin, extras, has_one_stream=has_one_stream)
+            launch.has_run_ranks = True
+            on_start([child.pid or 0 for child in group.children])
+            group.engine.run_world()
+            group.wait_for_exits()
+        finally:
+            group.close()
+            status = launch.report_failures(size)
+            if (stop := self.supervisor.stop) is not None:
+                stop.status = stop.status or status
+        return status
+
+    def _read_input(self, rank: int, child: Child, ticket: int, size: int) -> None:
+        def deliver(data: bytes) -> None:
+            child.answer(ticket, data)
+            child.is_reading_input = False
+
+        child.is_reading_input = ticket < 0  # a thread that waits for input holds up nobody
+        self.launch.console.read(rank, size, deliver)
+
+
+def _hashing(seed: str) -> dict[str, str]:
+    return {"PYTHONHASHSEED": seed}
+
+
+class _ScriptAlone:
+    """Without `-n`: watches the one process, and starts the ranks that it asks for."""
+
+    def __init__(self, job: _Job) -> None:
+        self._job, self._supervisor = job, job.supervisor
+        self._child = Child(job.supervisor, self._hear)
+        job.stack.callback(self._child.close)
+        self._spawns: deque[tuple[int, int, Order, list[int]]] = deque()
+        self._join: tuple[int, float] | None = None
+        self._is_running_ranks = False
+        self._ranks_status = 0
+        self._failure: Failure | None = None
+
+    def run(self) -> int:
+        job, child, supervisor = self._job, self._child, self._supervisor
+        child.start(job.templates(1)[0], job.order(ScriptAlone(job.options)), [0, 1, 2])
+        job.launch.has_run_ranks = True
+        supervisor.on_look = self._answer_join
+        try:
+            while child.is_alive:
+                supervisor.listen_until(lambda: self._spawns or not child.is_alive)
+                while self._spawns:
+                    self._spawn(*self._spawns.popleft())
+        except Stop as stop:
+            self._stop_script(stop)
             raise
-        return self._report(emulation)
+        if self._failure is not None:
+            return self._failure.status
+        if child.returncode:
+            failure = Failure.of_process(0, child.returncode)
+            job.launch.console.say(f"the script {failure.summary}")
+            return failure.status
+        return self._ranks_status
 
-    def _report(self, emulation: Emulation) -> int:
-        if self._grace is not None:
-            self._grace.cancel()
-            self._grace.join()
-            self._grace = None
-        # As Python does at exit. Without a pass while the ranks' modules are alive, the collector
-        # would later close a file that they left open from the inside out, and lose its buffer.
-        gc.collect()
-        self._console.finish_lines()
-        first = emulation.first_failed()
-        if first is None:
-            return 0
-        ranks = sorted(emulation.world.failed, key=lambda rank: rank is not first)
-        failures = [Failure.of(rank.index, rank.error) for rank in ranks if rank.error is not None]
-        return report(self._console, failures, emulation.cluster.size, self.seed)
+    def _spawn(self, ticket: int, size: int, order: Order, descriptors: list[int]) -> None:
+        job, options = self._job, self._job.options
+        try:
+            check_size(Cluster.describe(size, None, options.chip).size)
+        except (TypeError, ValueError) as error:
+            self._child.answer(ticket, None, error)
+            return
+        is_fork = order.program is None
+        templates = [job.adopt(Template(Link.over(descriptors.pop())))] if is_fork else None
+        self._is_running_ranks = True
+        status = job.run_ranks(
+            size,
+            order,
+            templates or job.templates(size),
+            extras=descriptors,
+            on_start=partial(self._on_start, ticket, descriptors),
+        )
+        self._is_running_ranks, self._ranks_status = False, status
+        self._answer_join()
 
-    def _on_error(self, rank: Rank, error: BaseException) -> None:
-        if isinstance(error, bdb.BdbQuit):
-            raise Stop.by_debugger(rank.index)
-        if isinstance(error, Stop | Stopped | KeyboardInterrupt):
-            return
-        if rank.world.scheduler.engine.is_stopping:
-            return
-        rank.fail(error)
-        if self._grace is None:  # a rank that makes no further call would never notice
-            main = threading.main_thread().ident
-            self._grace = threading.Timer(
-                SECONDS_AFTER_FAILURE, signal.pthread_kill, (main, TIME_IS_UP)
+    def _on_start(self, ticket: int, descriptors: list[int], pids: list[int]) -> None:
+        for descriptor in descriptors:
+            os.close(descriptor)
+        self._child.answer(ticket, pids)
+
+    def _answer_join(self) -> None:
+        if self._join is not None:
+            ticket, deadline = self._join
+            if not self._is_running_ranks or time.monotonic() > deadline:
+                self._join = None
+                self._child.answer(ticket, None if self._is_running_ranks else self._ranks_status)
+
+    def _hear(self, message: tuple[Any, ...]) -> None:
+        ticket, _, kind, *details = message
+        if kind == "spawn":
+            size, order, count = details
+            self._spawns.append((ticket, size, order, self._child.link.take_descriptors(count)))
+        elif kind == "join":
+            self._join = ticket, time.monotonic() + (math.inf if details[0] is None else details[0])
+        elif kind == "failed" and self._supervisor.stop is None:
+            self._failure = details[0]
+            self._job.launch.console.write(
+                None, STDERR, details[0].details.encode(errors="replace")
             )
-            self._grace.daemon = True
-            self._grace.start()
+        elif kind in self._supervisor.handlers:
+            self._supervisor.handlers[kind](None, *details)
 
-    def _on_signal(self, signum: int, frame: object) -> None:
-        previous, self._last_signal = self._last_signal, time.monotonic()
-        if self._last_signal - previous < _SECONDS_BETWEEN_SIGNALS:
-            return
-        if signum == signal.SIGINT:
-            raise KeyboardInterrupt
-        if signum == TIME_IS_UP and self._grace is not None:
-            raise Stop.after_failure()
-        if signum == TIME_IS_UP and self.options.timeout is not None:
-            raise Stop.at_timeout(self.options.timeout)
-        raise Stop.by_signal(signum)
-
-
-def _whereabouts(interrupt: BaseException) -> str:
-    """The emulation's note on its ranks; or, if none were running, the script's own line."""
-    notes: list[str] = getattr(interrupt, "__notes__", [])
-    return notes[0] if notes else describe_script(site_of_raise(interrupt.__traceback__))
+    def _stop_script(self, stop: Stop) -> None:
+        child = self._child
+        if child.pid is not None and child.is_alive:
+            stacks = take_stacks({child.pid: child.stacks})[child.pid]
+            if found := whereabouts(stacks, self._job.options.script.user_code()):
+                site = found.site
+                add_note(stop, f"The script was at {format_site(site)}  {source_text(site)}")
+        child.signal(UNWIND)
+        self._supervisor.listen_until(lambda: not child.is_alive, SECONDS_TO_UNWIND)

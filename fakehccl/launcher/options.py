@@ -7,7 +7,7 @@ from fakehccl.launcher.script import Script
 
 
 @dataclass(frozen=True)
-class Options:
+class LaunchOptions:
     script: Script
     backend: str
     size: int | None

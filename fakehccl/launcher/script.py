@@ -8,7 +8,12 @@ from dataclasses import dataclass
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from types import CodeType, ModuleType
-from typing import Any, Self
+from typing import Any, NoReturn, Self
+
+from collectives.errors import UnsupportedError
+from fakehccl.adapters.registry import hidden_packages
+from fakehccl.jobs.user_code import UserCode
+from fakehccl.runtime.generators import NUMPY, PYTHON
 
 __tracebackhide__ = True
 
@@ -48,15 +53,20 @@ class Script:
         location = next(iter(spec.submodule_search_locations or ()), spec.origin or "")
         return cls(name, tuple(args), True, location, root)
 
-    def prepare_process(self) -> None:
-        """Put the script's folder where `python` has put the launcher's."""
-        sys.path[: 0 if sys.flags.safe_path else 1] = [self.import_root]
+    def user_code(self) -> UserCode:
+        """The script is the user's own wherever it is, unless `-m` names a library."""
+        libraries = {"collectives", "fakehccl", "mpi4py", "numpy", *hidden_packages()}
+        top = self.name.partition(".")[0]
+        is_library = self.is_module and top in libraries | sys.stdlib_module_names
+        return UserCode() if is_library else UserCode(self.location)
 
-    def run(self, as_name: str = "__main__") -> None:
-        """Compile afresh for each rank, as `torch.compile` keys its caches by code object."""
-        module = ModuleType(as_name)
-        sys.modules["__main__"] = sys.modules["__mp_main__"] = module
+    def prepare_arguments(self) -> None:
         sys.argv = ["-m" if self.is_module else self.name, *self.args]
+
+    def run(self) -> None:
+        module = ModuleType("__main__")
+        sys.modules["__main__"] = sys.modules["__mp_main__"] = module
+        self.prepare_arguments()
         code, attributes = self._load_module() if self.is_module else self._load_file()
         vars(module).update(attributes, __builtins__=builtins)
         exec(code, vars(module))
@@ -77,6 +87,19 @@ class Script:
             "__package__": spec.parent,
             "__spec__": spec,
         }
+
+
+def seed_generators(seed: int) -> None:
+    for generator in (PYTHON, NUMPY):
+        generator.seed(seed)
+
+
+def refuse_spawn(backend: str, *args: object, **kwargs: object) -> NoReturn:
+    flags = "-n and --backend mpi" if backend == "mpi" else "-n"
+    raise UnsupportedError(
+        "this script starts its own ranks, but it already runs as one; "
+        f"leave out {flags}, and `fakehccl run` runs it once and emulates them"
+    )
 
 
 def _find_runnable(name: str) -> ModuleSpec:

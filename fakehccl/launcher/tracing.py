@@ -23,23 +23,31 @@ def check_trace_file(path: str, *inputs: str | None) -> str:
 
 
 class TraceLog:
-    """Keeps what the ranks' journals report in a scratch file, which a forked child may fill."""
+    """Keeps what the ranks' journals report in a scratch file, until the job has ended."""
 
-    def __init__(self, path: str, size: int | None) -> None:
-        self._path, self._size = path, size or 0
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._error: OSError | None = None
         with tempfile.TemporaryFile("ab+") as file:
             self._descriptor = os.dup(file.fileno())
 
     def add(self, record: Sequence[Any]) -> None:
-        os.write(self._descriptor, json.dumps(record).encode() + b"\n")
-
-    def save(self, console: Console, status: int) -> int:
-        """Write the trace. Give the job's status, which is no success if that fails."""
-        records = settle(self._records(), self._size)
-        if not records:
-            console.say("the trace is empty, as no rank that was started here made a call; give -n")
+        line = json.dumps(record).encode() + b"\n"
         try:
-            write_trace(self._path, records)
+            while line and self._error is None:
+                line = line[os.write(self._descriptor, line) :]
+        except OSError as error:  # the job goes on, and its results are worth more than its trace
+            self._error = error
+
+    def save(self, console: Console, size: int | None, status: int) -> int:
+        """Write the trace. Give the job's status, which is no success if that fails."""
+        try:
+            if self._error is not None:
+                raise self._error
+            if records := settle(self._records(), size or 0):
+                write_trace(self._path, records)
+            else:
+                console.say("no trace is written, as the script started no rank; give -n")
         except OSError as error:
             console.say(f"the trace could not be written to {self._path}: {error.strerror}")
             return status or 1
@@ -48,5 +56,4 @@ class TraceLog:
     def _records(self) -> Iterator[Record]:
         with open(self._descriptor, "rb") as file:
             file.seek(0)
-            # A process that was killed may have left half a line.
-            yield from (Record(*json.loads(line)) for line in file if line.endswith(b"\n"))
+            yield from (Record(*json.loads(line)) for line in file)

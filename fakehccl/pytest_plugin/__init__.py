@@ -4,38 +4,54 @@ pytest imports this in every project that has the package installed. So it loads
 and the hooks that run tests are registered only once a test needs them.
 """
 
+import sys
+from contextlib import ExitStack
+
 import pytest
 
-from fakehccl.pytest_plugin import marker, options, tracebacks
+from fakehccl.jobs import tracebacks
+from fakehccl.pytest_plugin import marker, options, seeding
 from fakehccl.pytest_plugin.fixtures import PER_RANK_FIXTURES, comm, hccl, torch_distributed
 
 __all__ = ["comm", "hccl", "torch_distributed"]
 
 pytest_addoption = options.add_options
 pytest_generate_tests = marker.parametrize
-pytest_runtest_makereport = tracebacks.drop_our_frames
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    stack = ExitStack()
+    early_config.add_cleanup(stack.close)
+    stack.enter_context(seeding.noting_origins())
     if options.uses_mpi(early_config):
-        from fakehccl.pytest_plugin.mpi.collection import send_regrets
+        from fakehccl.pytest_plugin.mpi.collection import notify_peers_of_exit
 
-        early_config.add_cleanup(lambda: send_regrets(early_config))
+        stack.callback(notify_peers_of_exit, early_config)
 
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", marker.HELP)
     options.check(config)
     if options.uses_mpi(config):
-        from fakehccl.pytest_plugin.mpi.collection import Joining
+        from fakehccl.pytest_plugin.mpi.collection import Collection
 
-        config.pluginmanager.register(Joining(config), "fakehccl-joining")
+        config.pluginmanager.register(Collection(config), "fakehccl-collection")
 
 
 def pytest_collection_finish(session: pytest.Session) -> None:
+    seeding.note_numpys_origin()
     if any(map(_needs_ranks, session.items)):
         session.config.pluginmanager.import_plugin("fakehccl.pytest_plugin.hooks")
+    if session.config.getoption("usepdb", False):
+        session.config.pluginmanager.import_plugin("fakehccl.pytest_plugin.debugging")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) -> None:
+    is_in_use = "collectives.communicator" in sys.modules
+    if is_in_use and call.excinfo is not None and not item.config.getoption("fulltrace"):
+        tracebacks.drop_our_frames(call.excinfo.value)
 
 
 def _needs_ranks(item: pytest.Item) -> bool:

@@ -23,20 +23,27 @@ __tracebackhide__ = True
 class Body:
     """One call of a test function, as pytest or hypothesis would have made it."""
 
-    item: pytest.Function
     function: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    instance: object
+    """Of the test's class, if it has one."""
+    per_rank: list[PerRank]
+    """All the fixtures that each rank sets up: autouse and usefixtures are no arguments."""
+
+    @classmethod
+    def of(cls, item: pytest.Function, kwargs: dict[str, Any]) -> Body:
+        per_rank = [value for value in item.funcargs.values() if isinstance(value, PerRank)]
+        return cls(item.obj, (), kwargs, item.instance, per_rank)
 
     def run(
         self, comm: Communicator, patch: pytest.MonkeyPatch, values: dict[int, Any] | None = None
     ) -> Any:
         """`values` has what this rank gets in place of some fixtures' values, by their ids."""
         with ExitStack() as exits:
-            scope = RankScope(comm, patch, exits, self.item.instance, values or {})
-            for value in list(self.item.funcargs.values()):
-                if isinstance(value, PerRank):  # autouse and usefixtures are no arguments
-                    scope.own(value)
+            scope = RankScope(comm, patch, exits, self.instance, values or {})
+            for fixture in self.per_rank:
+                scope.own(fixture)
             return scope.call(self.function, self.args, self.kwargs)
 
 
@@ -64,7 +71,7 @@ class RankScope:
 
     def own(self, value: Any) -> Any:
         """This rank's version of a value that pytest made once for the process."""
-        if isinstance(value, pytest.FixtureRequest):
+        if isinstance(value, pytest.FixtureRequest | CopiedRequest):
             return _RankRequest(value, self)
         if isinstance(value, pytest.MonkeyPatch):
             return self.patch
@@ -109,10 +116,23 @@ def _tear_down(name: str, fixture: Generator[Any, None, None]) -> None:
         pytest.fail(f"the fixture {name!r} has more than one yield", pytrace=False)
 
 
+class CopiedRequest:
+    """The part of pytest's `request` that reaches a rank which is not a fork of pytest."""
+
+    def __init__(self, known: dict[str, Any]) -> None:
+        vars(self).update(known)
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(
+            f"request.{name} is not there on ranks that start from a new Python; "
+            "read it in a fixture that does not ask for `comm`"
+        )
+
+
 class _RankRequest:
     """pytest's `request`, as one rank sees it."""
 
-    def __init__(self, request: pytest.FixtureRequest, scope: RankScope) -> None:
+    def __init__(self, request: pytest.FixtureRequest | CopiedRequest, scope: RankScope) -> None:
         self._request = request
         self._scope = scope
         self.addfinalizer = scope.at_end

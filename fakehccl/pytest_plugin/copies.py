@@ -3,17 +3,19 @@
 import copy
 import random
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from collectives._calls.arrays import Array
 
+_TENSOR_MEMO = 0  # no object has this id
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 
 
 def own_copy(value: Any, copies: dict[int, Any]) -> Any:
-    """Copy arrays, random generators, and the lists, tuples and dicts that hold them.
+    """Copy arrays, random generators, plain dicts, lists and sets, and what holds any of them.
 
     All else is given back as it is. `copies` is by id, so what was one object stays one.
     """
@@ -23,11 +25,17 @@ def own_copy(value: Any, copies: dict[int, Any]) -> Any:
         return value  # processes share these too
     result: Any
     if isinstance(value, np.ndarray):
-        result = _copy_array(value)
+        result = _copy_view(value, copies) if _base_of(value) is not value else _copy_array(value)
     elif isinstance(value, _GENERATORS):
         result = copy.deepcopy(value)
     elif (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
-        result = copy.deepcopy(value) if value.is_leaf else value.clone()
+        # One memo for all, so that tensors which shared a storage still do.
+        memo = copies.setdefault(_TENSOR_MEMO, {})
+        result = copy.deepcopy(value, memo) if value.is_leaf else value.clone()
+    elif type(value) in (dict, list, set):
+        result = copies[id(value)] = value.copy()  # it may hold itself
+        for key, old in [] if isinstance(value, set) else _items(value):
+            result[key] = own_copy(old, copies)
     elif isinstance(value, list | tuple | dict):
         copies[id(value)] = value  # it may hold itself
         result = _copy_container(value, copies)
@@ -37,9 +45,14 @@ def own_copy(value: Any, copies: dict[int, Any]) -> Any:
     return result
 
 
+def _items(container: Any) -> Iterable[tuple[Any, Any]]:
+    return container.items() if isinstance(container, dict) else enumerate(container)
+
+
 def _copy_container(container: Any, copies: dict[int, Any]) -> Any:
-    items = container.items() if isinstance(container, dict) else enumerate(container)
-    changed = {key: new for key, old in items if (new := own_copy(old, copies)) is not old}
+    changed = {
+        key: new for key, old in _items(container) if (new := own_copy(old, copies)) is not old
+    }
     if not changed:
         return container
     if isinstance(container, tuple):
@@ -48,6 +61,28 @@ def _copy_container(container: Any, copies: dict[int, Any]) -> Any:
     result = copy.copy(container)
     for key, new in changed.items():
         result[key] = new
+    return result
+
+
+def _base_of(array: Array) -> Array:
+    """The plain, contiguous array that `array` is a view of; or else `array` itself."""
+    base, found = array, array.base
+    while found is not None:
+        base = found if isinstance(found, np.ndarray) else base
+        found = getattr(found, "base", None)
+    is_plain = type(base) is type(array) is np.ndarray and not base.dtype.hasobject
+    return base if is_plain and base.flags.forc and array.size else array
+
+
+def _copy_view(view: Array, copies: dict[int, Any]) -> Array:
+    """The same view of this rank's copy of its base."""
+    base = _base_of(view)
+    offset = view.ctypes.data - base.ctypes.data
+    if id(base) not in copies:
+        copies[id(base)] = _copy_array(base)
+    memory = copies[id(base)].ravel("K").view(np.uint8)
+    result = np.ndarray(view.shape, view.dtype, memory, offset, view.strides)
+    result.flags.writeable = view.flags.writeable and memory.flags.writeable
     return result
 
 

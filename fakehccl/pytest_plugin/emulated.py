@@ -6,16 +6,18 @@ from typing import Any
 import pytest
 
 from collectives import Communicator
-from collectives._diagnostics.format import format_error
-from fakehccl._run import Emulation
+from fakehccl.emulation.settings import Settings
+from fakehccl.emulation.threads import run_in_this_process
 from fakehccl.pytest_plugin import hypothesis
-from fakehccl.pytest_plugin.blame import Blame, blame_for, describe_others
 from fakehccl.pytest_plugin.body import Body
+from fakehccl.pytest_plugin.globals import Globals, UserModules
 from fakehccl.pytest_plugin.isolation import Patches, Streams, UnreadOutput, mocks_entered_once
 from fakehccl.pytest_plugin.marker import Job
-from fakehccl.runtime.engines.swap import WarningFilters
+from fakehccl.runtime.engines.swap import ProcessState, WarningFilters
 
 __tracebackhide__ = True
+
+_USER_MODULES = pytest.StashKey[UserModules]()
 
 
 class EmulatedRunner:
@@ -24,41 +26,45 @@ class EmulatedRunner:
         self._job = job
 
     def run(self, body: Body) -> Any:
-        job, fixtures = self._job, self._item.funcargs.values()
-        emulation = Emulation(job.size, engine=job.engine, seed=job.seed, chip=job.chip)
-        patches = Patches()
-        outputs = [UnreadOutput(f) for f in fixtures if isinstance(f, pytest.CaptureFixture)]
-        filters = [WarningFilters()] if job.engine == "greenlet" else []  # threads have their own
-        for state in (*outputs, Streams(self._item.config), patches, *filters):
-            emulation.world.scheduler.isolate(state)
+        job = self._job
+        settings = Settings(job.size, engine=job.engine, seed=job.seed, chip=job.chip)
+        if job.engine != "process":
+            return self._run_in_this_process(settings, body)
+        from fakehccl.pytest_plugin.forked import run_body
+
+        return run_body(settings, self._item, body)
+
+    def run_property(self, test: hypothesis.Property) -> None:
+        test.search(self.run)
+
+    def _run_in_this_process(self, settings: Settings, body: Body) -> Any:
+        item, patches = self._item, Patches()
+        captures = [f for f in item.funcargs.values() if isinstance(f, pytest.CaptureFixture)]
+        outputs = [UnreadOutput(fixture) for fixture in captures]
+        bindings = Globals(_user_modules(item.session), item.module)
+        # Patches come last, so that the rest never see what a rank's monkeypatch has set.
+        states: list[ProcessState] = [] if "globals" in self._job.waived else [bindings]
+        states += [WarningFilters()] if settings.engine == "greenlet" else []
+        states += [*outputs, Streams(item.config), patches]
         enter_example = hypothesis.carry_example()
 
         def program(comm: Communicator) -> Any:
             with ExitStack() as exits, enter_example(), patches.context() as patch:
+                exits.callback(bindings.finished.add, comm.rank)
                 for output in outputs:
                     exits.callback(output.keep_the_rest)
                 return body.run(comm, patch)
 
         with mocks_entered_once(body.function):
-            emulation.run(program)
+            results = run_in_this_process(settings, program, states)
         for output in outputs:
             output.write_the_rest()
-        if emulation.world.failed:
-            raise _explain(emulation)
-        return emulation.world.results[0]
-
-    def run_property(self, test: hypothesis.Property) -> None:
-        test.search(self.run)
+        if bindings.conflict is not None:  # it may well be why the test has failed, too
+            pytest.fail(bindings.conflict, pytrace=False)
+        return results.values_or_raise()[0]
 
 
-def _explain(emulation: Emulation) -> BaseException:
-    culprit = max(emulation.world.failed, key=lambda rank: blame_for(rank.error))
-    error = emulation._noted(culprit)
-    others = {
-        rank.index: format_error(rank.error)
-        for rank in emulation.world.failed
-        if rank is not culprit and rank.error is not None and blame_for(rank.error) == Blame.OWN
-    }
-    if others:
-        error.add_note(describe_others(others, format_error(error)))
-    return error
+def _user_modules(session: pytest.Session) -> UserModules:
+    if _USER_MODULES not in session.stash:
+        session.stash[_USER_MODULES] = UserModules({str(item.path) for item in session.items})
+    return session.stash[_USER_MODULES]

@@ -3,24 +3,36 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
 import pytest
 
 from fakehccl.pytest_plugin import options
 
 if TYPE_CHECKING:
-    from fakehccl.pytest_plugin.body import RankScope
+    from contextlib import ExitStack
+
+    from collectives import Communicator
 
 __tracebackhide__ = True
 
 PER_RANK_FIXTURES = frozenset({"comm", "torch_distributed"})
 
 
+class Scope(Protocol):
+    """One rank's part in one test."""
+
+    comm: Communicator
+    patch: pytest.MonkeyPatch
+    exits: ExitStack
+
+    def set_up(self, name: str, fixture: Callable[..., Any], kwargs: dict[str, Any]) -> Any: ...
+
+
 class PerRank:
     """What pytest holds for a fixture whose value each rank makes for itself, once it runs."""
 
-    def __init__(self, name: str, make: Callable[[RankScope], Any]) -> None:
+    def __init__(self, name: str, make: Callable[[Scope], Any]) -> None:
         self._name = name
         self._make = make
 
@@ -47,16 +59,13 @@ def comm() -> PerRank:
 @pytest.fixture(scope="session")
 def torch_distributed() -> PerRank:
     """In a test marked `ranks`, `torch.distributed` with its default group initialised."""
-    import torch.distributed
-
     from fakehccl.adapters.torch import distributed
     from fakehccl.jobs.environment import variables
 
-    def initialise(scope: RankScope) -> Any:
+    def initialise(scope: Scope) -> Any:
         for name, value in variables(scope.comm.rank, scope.comm.size).items():
             scope.patch.setenv(name, value)
-        scope.exits.enter_context(distributed(scope.comm))
-        return torch.distributed
+        return scope.exits.enter_context(distributed(scope.comm))
 
     return PerRank("torch_distributed", initialise)
 

@@ -16,7 +16,7 @@ from fakehccl.pytest_plugin.emulated import EmulatedRunner
 from fakehccl.pytest_plugin.fixtures import PerRank
 from fakehccl.pytest_plugin.hypothesis import Property
 from fakehccl.pytest_plugin.marker import Job, is_marked, job_of, seed_of
-from fakehccl.pytest_plugin.tracebacks import add_section
+from fakehccl.pytest_plugin.sections import add_section
 from fakehccl.runtime.compute_threads import one_compute_thread
 
 __tracebackhide__ = True
@@ -88,7 +88,7 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> Generator[None, object, o
 
     def on_ranks(**kwargs: Any) -> Any:
         patch.undo()  # pytest has made its call; the test may look at its own item
-        body = Body(pyfuncitem, function, (), kwargs)
+        body = Body.of(pyfuncitem, kwargs)
         if hasattr(function, "hypothesis"):
             return runner.run_property(Property(body))
         return runner.run(body)
@@ -115,6 +115,8 @@ def _replay_command(item: pytest.Item, seed: int) -> str:
     words = ["pytest", f"--fakehccl-seed={seed}"]
     if chip := config.getoption("fakehccl_chip"):
         words.append(f"--fakehccl-chip={chip}")
+    if engine := config.getoption("fakehccl_engine"):
+        words.append(f"--fakehccl-engine={engine}")
     classes = [node.name for node in item.listchain() if isinstance(node, pytest.Class)]
     return shlex.join([*words, "::".join([path, *classes, item.name])])
 

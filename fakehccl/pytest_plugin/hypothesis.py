@@ -30,7 +30,7 @@ class Property:
         @functools.wraps(self._inner)
         def on_ranks(*args: Any, **kwargs: Any) -> None:
             __tracebackhide__ = True
-            body = Body(self._outer.item, self._inner, args, kwargs)
+            body = dataclasses.replace(self._outer, function=self._inner, args=args, kwargs=kwargs)
             _refuse_lazy_draws(self.drawn(body))
             run(body)
 
@@ -40,7 +40,7 @@ class Property:
 
     def drawn(self, body: Body) -> dict[str, Any]:
         """The arguments that hypothesis chose, as against fixtures and `self`."""
-        instance = self._outer.item.instance
+        instance = self._outer.instance
         return {
             name: value
             for name, value in body.kwargs.items()
@@ -50,7 +50,7 @@ class Property:
     def example(self, drawn: dict[str, Any]) -> Body:
         """The call for an example that another process drew."""
         outer = self._outer
-        args = () if outer.item.instance is None else (outer.item.instance,)
+        args = () if outer.instance is None else (outer.instance,)
         return dataclasses.replace(
             outer, function=self._inner, args=args, kwargs=outer.kwargs | drawn
         )

@@ -19,6 +19,11 @@ __tracebackhide__ = True
 _ABSENT = object()
 
 
+def is_capturing(manager: Any) -> bool:
+    capturing = getattr(manager, "_global_capturing", None)
+    return capturing is not None and bool(capturing.is_started())
+
+
 class Streams(ProcessState):
     """Whether pytest is capturing, and where `print` goes.
 
@@ -28,19 +33,15 @@ class Streams(ProcessState):
 
     def __init__(self, config: pytest.Config) -> None:
         self._manager: Any = config.pluginmanager.get_plugin("capturemanager")
-        self._capturing = getattr(self._manager, "_global_capturing", None)
-
-    def _is_on(self) -> bool:
-        return self._capturing is not None and bool(self._capturing.is_started())
 
     def capture(self, installed: Any) -> Any:
-        state = (self._is_on(), sys.stdin, sys.stdout, sys.stderr)
+        state = (is_capturing(self._manager), sys.stdin, sys.stdout, sys.stderr)
         return installed if state == installed else state
 
     def install(self, saved: Any) -> None:
-        if saved[0] and not self._is_on():
+        if saved[0] and not is_capturing(self._manager):
             self._manager.resume()
-        elif self._is_on() and not saved[0]:
+        elif is_capturing(self._manager) and not saved[0]:
             self._manager.suspend(in_=True)
         _, sys.stdin, sys.stdout, sys.stderr = saved
 

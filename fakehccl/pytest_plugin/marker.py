@@ -11,11 +11,12 @@ from fakehccl.pytest_plugin import options
 
 NAME = "ranks"
 HELP = (
-    "ranks(*counts, engine='thread', chip=None): run the test on each of these numbers of ranks, "
-    "emulated or, with --with-mpi, on MPI"
+    "ranks(*counts, engine=None, chip=None, waive=()): run the test on each of these numbers of "
+    "ranks, emulated or, with --with-mpi, on MPI"
 )
 
-_KEYWORDS = ("engine", "chip")
+_KEYWORDS = ("engine", "chip", "waive")
+_CHECKS = ("globals",)
 _SIZE, _SEED = "_fakehccl_size", "_fakehccl_seed"
 
 
@@ -26,6 +27,8 @@ class Job(NamedTuple):
     seed: int | None
     engine: str
     chip: str | None
+    waived: tuple[str, ...]
+    """The checks that are switched off."""
 
 
 def is_marked(item: pytest.Item) -> bool:
@@ -82,9 +85,28 @@ def job_of(item: pytest.Item) -> Job | None:
     return Job(
         size=counts[0],
         seed=seed_of(item),
-        engine=mark.kwargs.get("engine", "thread"),
+        engine=_engine(item) if (engine := mark.kwargs.get("engine")) is None else engine,
         chip=mark.kwargs.get("chip", options.chip(item.config)),
+        waived=_waived(mark, item.name),
     )
+
+
+def _engine(item: pytest.Item) -> str:
+    from fakehccl.emulation.choice import default_engine
+
+    assert isinstance(item, pytest.Function)
+    if chosen := item.config.getoption("fakehccl_engine"):
+        return str(chosen)
+    return "process" if "torch_distributed" in item.fixturenames else default_engine(item.obj)
+
+
+def _waived(mark: pytest.Mark, test: str) -> tuple[str, ...]:
+    given = mark.kwargs.get("waive", ())
+    names = tuple(given) if isinstance(given, list | tuple | set) else (given,)
+    for name in names:
+        if name not in _CHECKS:
+            _refuse(test, f"cannot waive {name!r}; the checks are {', '.join(map(repr, _CHECKS))}")
+    return names
 
 
 def seed_of(item: pytest.Item) -> int | None:
@@ -110,7 +132,7 @@ def _check_kind(item: pytest.Item) -> None:
 def _counts(mark: pytest.Mark, test: str) -> list[int]:
     for keyword in mark.kwargs:
         if keyword not in _KEYWORDS:
-            _refuse(test, f"has no option {keyword!r}; it takes counts, engine= and chip=")
+            _refuse(test, f"has no option {keyword!r}; it takes counts, engine=, chip= and waive=")
     if not mark.args:
         _refuse(test, "needs at least one count, as in @pytest.mark.ranks(2, 4)")
     for count in mark.args:

@@ -5,6 +5,11 @@ from contextlib import suppress
 
 import pytest
 
+_SETTINGS = {
+    "fakehccl_chip": "refuse the dtypes, ops and groups that this Ascend chip refuses",
+    "fakehccl_mpi_grace": "seconds that a failed MPI process waits for the rest before it ends "
+    "the job (default: 60)",
+}
 _MPI_OPTIONS = ("with_mpi", "only_mpi")
 
 
@@ -23,14 +28,27 @@ def add_options(parser: pytest.Parser) -> None:
         metavar="S",
         help="run each emulated `ranks` test under seed S; with --schedules, start from S",
     )
-    chip_help = "refuse the dtypes, ops and groups that this Ascend chip refuses"
-    group.addoption("--fakehccl-chip", metavar="CHIP", help=chip_help)
-    parser.addini("fakehccl_chip", chip_help)
-    parser.addini(
-        "fakehccl_mpi_grace",
-        "seconds that a failed MPI process waits for the rest before it ends the job",
-        default="60",
+    group.addoption(
+        "--fakehccl-engine",
+        choices=["thread", "greenlet", "process"],
+        help="what an emulated rank is, in `ranks` tests whose marker has no engine=",
     )
+    group.addoption("--fakehccl-chip", metavar="CHIP", help=_SETTINGS["fakehccl_chip"])
+    for name, text in _SETTINGS.items():
+        parser.addini(name, text)
+
+
+def _setting(config: pytest.Config, name: str) -> str:
+    """As text. In TOML a user may write a number, and pytest 9 takes only the declared type."""
+    try:
+        value = config.getini(name)
+    except TypeError:
+        config._parser.addini(name, _SETTINGS[name], type="float")
+        try:
+            value = config.getini(name)
+        except TypeError as error:
+            raise pytest.UsageError(str(error)) from None
+    return str(value).removesuffix(".0")
 
 
 def _count(text: str) -> int:
@@ -68,11 +86,11 @@ def seeds(config: pytest.Config) -> range:
 
 
 def chip(config: pytest.Config) -> str | None:
-    return config.getoption("fakehccl_chip") or config.getini("fakehccl_chip") or None
+    return config.getoption("fakehccl_chip") or _setting(config, "fakehccl_chip") or None
 
 
 def grace(config: pytest.Config) -> float:
-    text = config.getini("fakehccl_mpi_grace")
+    text = _setting(config, "fakehccl_mpi_grace") or "60"
     with suppress(ValueError):
         if float(text) > 0:
             return float(text)

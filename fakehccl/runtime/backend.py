@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-import os
+from collections.abc import Sequence
 from typing import Any
 
 from collectives._calls.arrays import Array
+from collectives._calls.store import Store, describe_wait
+from collectives._diagnostics.callsite import Site, call_site
 from collectives.backend import Backend, Work
 from collectives.call import Call
 from collectives.errors import CollectiveError
 from fakehccl.runtime.matching import Channel
 from fakehccl.runtime.rank import Rank
+from fakehccl.runtime.world import World
 
 __tracebackhide__ = True
 
@@ -20,8 +23,9 @@ NAME = "fakehccl"
 class FakeBackend(Backend):
     name = NAME
 
-    def __init__(self, owner: Rank, channel: Channel, rank: int) -> None:
-        self._owner = owner
+    def __init__(self, world: World, channel: Channel, rank: int) -> None:
+        self._world = world
+        self._owner = world.ranks[channel.world_ranks[rank]]
         self._channel = channel
         self.rank = rank
         self.world_ranks = channel.world_ranks
@@ -36,14 +40,17 @@ class FakeBackend(Backend):
         self._owner.refuse(self._channel, self.rank, call)
 
     def _name_job(self) -> str:
-        return str(self._owner.world.shared.setdefault(FakeBackend, os.urandom(8).hex()))
+        return self._world.name
 
-    def split(self, call: Call, color: int | None, key: int) -> Backend | None:
+    def _store(self) -> WorldStore:
+        return WorldStore(self._world, self._owner)
+
+    def split(self, call: Call, color: int | None, key: int) -> FakeBackend | None:
         # One rank sorts for all. The default way gathers to each, which is quadratic here.
         placed = self._owner.run(self._channel, self.rank, call, (color, key), None).out
-        return None if placed is None else FakeBackend(self._owner, *placed)
+        return None if placed is None else FakeBackend(self._world, *placed)
 
-    def subgroup(self, call: Call) -> Backend:
+    def subgroup(self, call: Call) -> FakeBackend:
         assert call.members is not None
         owner, parent, members = self._owner, self._channel, call.members
         channel = parent.forming.get(members)
@@ -51,7 +58,7 @@ class FakeBackend(Backend):
             channel = Channel(tuple(parent.world_ranks[rank] for rank in members))
             parent.forming[members] = channel
             for rank, index in enumerate(channel.world_ranks):
-                owner.world.ranks[index].join(channel, rank)
+                self._world.ranks[index].join(channel, rank)
         rank = members.index(self.rank)
         try:
             # The first call on the new channel, so it works even if the parent is broken.
@@ -63,4 +70,19 @@ class FakeBackend(Backend):
         finally:
             if channel.has_met and parent.forming.get(members) is channel:
                 del parent.forming[members]
-        return FakeBackend(owner, channel, rank)
+        return FakeBackend(self._world, channel, rank)
+
+
+class WorldStore(Store):
+    def __init__(self, world: World, owner: Rank) -> None:
+        self._table, self._owner = world.table, owner
+
+    def ask(self, operation: str, *arguments: Any) -> Any:
+        if operation in ("has", "keys") or (operation == "add" and not arguments[1]):
+            self._owner.pause()  # this may be a loop that polls for what a peer will set
+        return self._table.apply(operation, *arguments)
+
+    def wait(self, keys: Sequence[str], site: Site | None = None) -> None:
+        self._owner.wait_until(
+            lambda: self._table.has(keys), describe_wait(keys), site or call_site()
+        )

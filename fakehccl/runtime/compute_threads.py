@@ -45,6 +45,13 @@ def limit_for_new_thread() -> AbstractContextManager[object]:
     return limiter
 
 
+def stop_openmp_threads() -> None:
+    """Call this before a fork. GNU OpenMP would wait in the child for threads that it lacks."""
+    for library in _loaded_openmp(len(sys.modules)).lib_controllers:
+        if pause := getattr(library.dynlib, "omp_pause_resource_all", None):
+            pause(1)  # omp_pause_soft, which keeps the settings
+
+
 # Finding the libraries takes milliseconds, and only an import can load another.
 @functools.lru_cache(maxsize=1)
 def _loaded_libraries(module_count: int) -> ThreadpoolController:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from collectives._diagnostics.deadlock import Failed, Reason
 from collectives._diagnostics.mismatch import compare_collectives, compare_messages
@@ -13,19 +13,43 @@ from collectives.call import Call
 from collectives.errors import MismatchError
 from fakehccl.runtime.exchange import exchange
 
-if TYPE_CHECKING:
-    from fakehccl.runtime.rank import Rank
-
 __tracebackhide__ = True
+
+
+class Owner(Protocol):
+    """The rank that has made a call."""
+
+    index: int
+
+    def wait_for(self, post: Post) -> None: ...
+
+    def poll(self, post: Post) -> bool: ...
+
+    def wake(self, task: int, /) -> None: ...
+
+    def join(self, channel: Channel, rank: int) -> None: ...
+
+    def leave(self, channel: Channel, rank: int, reason: Reason) -> None: ...
 
 
 class Post(Work[Any]):
     """One rank's side of one call."""
 
-    __slots__ = ("call", "channel", "data", "is_done", "meeting", "out", "owner", "rank", "reason")
+    __slots__ = (
+        "call",
+        "channel",
+        "data",
+        "is_done",
+        "meeting",
+        "out",
+        "owner",
+        "rank",
+        "reason",
+        "waiter",
+    )
 
     def __init__(
-        self, owner: Rank, channel: Channel, rank: int, call: Call, data: Any, out: Any
+        self, owner: Owner, channel: Channel, rank: int, call: Call, data: Any, out: Any
     ) -> None:
         self.owner = owner
         self.channel = channel
@@ -36,6 +60,8 @@ class Post(Work[Any]):
         self.meeting: Meeting | None = None
         self.is_done = False
         self.reason: Reason | None = None
+        self.waiter: int | None = None
+        """The task to wake when the call is complete."""
 
     def wait(self) -> None:
         self.owner.wait_for(self)
@@ -48,8 +74,8 @@ class Post(Work[Any]):
         if not self.is_done:
             self.is_done, self.reason = True, reason
             self.data = self.meeting = None
-            if self.owner.awaited is self:
-                self.owner.wake()
+            if self.waiter is not None:
+                self.owner.wake(self.waiter)
 
 
 class Meeting:
@@ -108,7 +134,7 @@ class Channel:
                     self._conclude(meeting)
                 except Exception as error:  # such as MemoryError, which the last to arrive raises
                     owner = post.owner
-                    owner.awaited, failure = None, Failed.of(owner.index, error)
+                    post.waiter, failure = None, Failed.of(owner.index, error)
                     meeting.finish(failure)
                     owner.leave(self, post.rank, failure)
                     raise

@@ -1,48 +1,37 @@
-"""One emulated rank: what it waits for, and how it fails."""
+"""One emulated rank: the calls that it makes, and how it fails."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 from weakref import WeakKeyDictionary
 
-from collectives._diagnostics.callsite import Site, call_site
+from collectives._diagnostics.callsite import Site
 from collectives._diagnostics.deadlock import Failed, Reason, error_for, leak_error
 from collectives.call import Call
-from collectives.errors import CollectiveError, UnsupportedError
+from collectives.errors import UnsupportedError
 from fakehccl.runtime.matching import Channel, Post
-
-if TYPE_CHECKING:
-    from fakehccl.runtime.world import World
+from fakehccl.runtime.waits import Condition, Waits
 
 __tracebackhide__ = True
 
 current_rank: ContextVar[Rank | None] = ContextVar("current_rank", default=None)
 
 
-class Condition(NamedTuple):
-    """Something other than a call that a rank waits for."""
-
-    holds: Callable[[], bool]
-    doing: str
-    site: Site
-
-
 class Rank:
-    def __init__(self, world: World, index: int) -> None:
-        self.world = world
+    """Its methods are called from its own tasks, except for `join`, `leave` and `fail`."""
+
+    def __init__(self, index: int, world: Channel, waits: Waits) -> None:
         self.index = index
-        self.local: dict[object, Any] = {}
-        """Room for what adapters keep for each rank."""
-        self.awaited: Post | None = None
+        self.tasks: tuple[int, ...] = (index,)
         self.last_call: Call | None = None
         self.has_returned = False
         self.error: BaseException | None = None
         self.failure: Failed | None = None
-        self.verdict: CollectiveError | None = None
-        """Set by the world to end a wait for a condition that can never hold."""
-        self._scheduler = world.scheduler
+        self._world = world
+        self._waits = waits
+        self._scheduler = waits.scheduler
         self._unwaited: dict[Post, None] = {}
         self._groups: WeakKeyDictionary[Channel, int] | None = None
 
@@ -55,116 +44,136 @@ class Rank:
             channel.leave(rank, self.failure)
 
     def start(self, channel: Channel, rank: int, call: Call, data: Any, out: Any) -> Post:
-        post = self._prepare(channel, rank, call, data, out)
+        post = self._prepare(self._caller(), channel, rank, call, data, out)
         self._unwaited[post] = None
         channel.post(post)
         return post
 
     def run(self, channel: Channel, rank: int, call: Call, data: Any, out: Any) -> Post:
+        task = self._caller()
+        post = self._prepare(task, channel, rank, call, data, out)
         # Awaited before it is posted, so that the last to arrive resumes in rank order too.
-        post = self.awaited = self._prepare(channel, rank, call, data, out)
+        post.waiter = task
         channel.post(post)
-        self._scheduler.block(self.index)
+        self._block(task, post)
         if post.reason is not None:
             self._raise(post, post.reason)
         return post
 
     def refuse(self, channel: Channel, rank: int, call: Call) -> None:
-        if self.is_caller() and self.error is None and rank not in channel.gone:
+        if self._own_task() is not None and self.error is None and rank not in channel.gone:
             self.last_call = call
             channel.refuse(rank, call)
 
     def wait_for(self, post: Post) -> None:
-        self._require_caller()
+        task = self._caller()
         self._unwaited.pop(post, None)
         if not post.is_done:
-            self.awaited = post
-            self._scheduler.block(self.index)
+            post.waiter = task
+            self._block(task, post)
         elif self._scheduler.is_shuffled:
-            self._scheduler.give_way(self.index)
+            self._scheduler.pause(task)
         if post.reason is not None:
             self._raise(post, post.reason)
 
     def poll(self, post: Post) -> bool:
-        self._require_caller()
+        task = self._caller()
         if not post.is_done:
-            self.world.poll(self, post)
+            self._waits.poll(task, post)
         return post.is_done
 
-    def wait_until(self, holds: Callable[[], bool], doing: str) -> None:
-        """Let other ranks run until `holds()`, which any rank may call. `doing` is for errors."""
-        self._require_caller()
-        while not holds():
-            self.world.conditions[self] = Condition(holds, doing, call_site())
-            self._scheduler.block(self.index)
-            verdict, self.verdict = self.verdict, None
-            if verdict is not None:
-                raise verdict
+    def pause(self) -> None:
+        """Let the other ranks run once."""
+        self._waits.pause(self._caller())
 
-    def wake(self) -> None:
-        self.awaited = None
-        self._scheduler.wake(self.index)
+    def wait_until(self, holds: Callable[[], bool], doing: str, site: Site) -> None:
+        """Let other ranks run until `holds()`, which any rank may call. The rest is for errors."""
+        self._waits.wait_until(self._caller(), Condition(self.index, holds, doing, site))
+
+    def wake(self, task: int) -> None:
+        self._scheduler.wake(task)
 
     def check_for_leaks(self) -> None:
-        if self._unwaited:
-            raise leak_error(self.index, [post.call for post in self._unwaited])
+        if posts := self._open_posts():
+            raise leak_error(self.index, [post.call for post in posts])
 
-    def fail(self, error: BaseException, site: Site | None = None) -> None:
-        """Take no further part in any communicator."""
+    def fail(self, error: BaseException, failure: Failed | None = None) -> None:
+        """Take no further part in any communicator. `failure` is what peers' errors say."""
         if self.error is not None:
             return
         self.error = error
-        self.failure = Failed.of(self.index, error)
-        if site is not None:
-            self.failure = self.failure._replace(site=site)
-        self.world.record_failure(self, self.failure)
+        self.failure = failure = failure or Failed.of(self.index, error)
+        waits = self._waits
+        waits.lost[failure.rank] = waits.dead[failure.rank] = waits.dead[self.index] = None
         groups = [] if self._groups is None else list(self._groups.items())
-        for channel, rank in [(self.world.channel, self.index), *groups]:
-            self.leave(channel, rank, self.failure)
+        for channel, rank in [(self._world, self.index), *groups]:
+            self.leave(channel, rank, failure)
+        waits.end_conditions(self.index, error)
 
     def leave(self, channel: Channel, rank: int, reason: Reason) -> None:
-        for post in [post for post in self._unwaited if post.channel is channel]:
-            del self._unwaited[post]  # the error has been raised, so this is no leak
-            post.finish(reason)
+        for post in self._open_posts():
+            if post.channel is channel:
+                self._unwaited.pop(post, None)  # the error has been raised, so this is no leak
+                post.finish(reason)
         channel.leave(rank, reason)
 
-    def _prepare(self, channel: Channel, rank: int, call: Call, data: Any, out: Any) -> Post:
-        self._require_caller()
+    def _open_posts(self) -> list[Post]:
+        awaited = (self._waits.awaited.get(task) for task in self.tasks)
+        return [*self._unwaited, *(post for post in awaited if post and not post.is_done)]
+
+    def _block(self, task: int, post: Post) -> None:
+        awaited = self._waits.awaited
+        awaited[task] = post
+        self._scheduler.engine.suspend(task)
+        del awaited[task]
+
+    def _prepare(
+        self, task: int, channel: Channel, rank: int, call: Call, data: Any, out: Any
+    ) -> Post:
+        waits = self._waits
         if self._scheduler.is_shuffled:
-            self._scheduler.give_way(self.index)
+            self._scheduler.pause(task)
         if rank in channel.gone:
-            raise error_for(channel.gone[rank], self.index, call, self.world.lost, self.world.dead)
+            raise error_for(channel.gone[rank], self.index, call, waits.lost, waits.dead)
         self.last_call = call
-        self.world.idle_polls = 0
+        waits.idle_polls = 0
         return Post(self, channel, rank, call, data, out)
 
     def _raise(self, post: Post, reason: Reason) -> None:
         self.leave(post.channel, post.rank, reason)
-        raise error_for(reason, self.index, post.call, self.world.lost, self.world.dead)
+        raise error_for(reason, self.index, post.call, self._waits.lost, self._waits.dead)
 
-    def is_caller(self) -> bool:
-        scheduler = self._scheduler
-        return scheduler.running == self.index and scheduler.engine.is_on_stack_of(self.index)
+    def _own_task(self) -> int | None:
+        """The task of this rank's that is calling, if it is one."""
+        task = self._scheduler.running
+        is_own = task is not None and task in self.tasks
+        return task if is_own and self._scheduler.engine.is_on_stack_of(task or 0) else None
 
-    def _require_caller(self) -> None:
-        if not self.is_caller():
+    def _caller(self) -> int:
+        task = self._own_task()
+        if task is None:
             raise UnsupportedError(self._describe_stranger())
         if self.error is not None:
             raise self.error  # it has crashed, and the program caught that
+        return task
 
     def _describe_stranger(self) -> str:
         other = current_rank.get()
-        if self.has_returned or self.world.has_ended:
-            return (
-                f"this communicator belongs to rank {self.index}, which has ended; "
-                "use a communicator only inside the function that was given it"
-            )
+        if self.has_returned or self._waits.has_ended:
+            return describe_ended(self.index)
         if other is not None and other is not self:
             return (
                 f"rank {other.index} used a communicator of rank {self.index}. Emulated ranks "
                 "share module globals: pass the communicator as an argument instead"
             )
         return (
-            f"a thread other than that of rank {self.index} used its communicator. The order of "
-            "such calls could differ between ranks: make every call from the rank's own thread"
+            f"a thread other than that of rank {self.index} used its communicator, which needs "
+            "engine='process'; choose that, or make every call from the rank's own thread"
         )
+
+
+def describe_ended(rank: int) -> str:
+    return (
+        f"this communicator belongs to rank {rank}, which has ended; "
+        "use a communicator only inside the function that was given it"
+    )

@@ -1,4 +1,10 @@
-"""Chooses which rank runs. One runs at a time, and it gives way only inside a call."""
+"""Chooses which task runs.
+
+A task is one stack that can wait in a call. Every rank has one, with the rank's own number, and a
+process rank gets more when its other threads make calls. One task runs at a time, until it has to
+wait. So a deadlock is exact (nobody is ready, and somebody is unfinished), and a run is a function
+of its seed. The engines only switch stacks, which is why a seed gives one schedule on all of them.
+"""
 
 from __future__ import annotations
 
@@ -6,71 +12,72 @@ import random
 from collections import deque
 from collections.abc import Callable
 
+from fakehccl.runtime.engines.base import Engine
 from fakehccl.runtime.engines.swap import ProcessState, Swapper
-from fakehccl.runtime.switching import Engine
 
 __tracebackhide__ = True
 
 
+class Chooser:
+    """Makes the choices that a program leaves open, so that a seed replays all of them."""
+
+    def __init__(self, seed: int) -> None:
+        # Only random() is promised to give the same values in every Python. As text, -1 is not 1.
+        self._random = random.Random(str(seed)).random
+
+    def choose(self, count: int) -> int:
+        return int(self._random() * count)
+
+
 class Scheduler:
-    """With no seed, ranks run in the order in which they became ready; with one, at random."""
+    """With no seed, tasks run in the order in which they became ready; with one, at random."""
 
     def __init__(
-        self,
-        size: int,
-        engine: type[Engine],
-        seed: int | None,
-        body: Callable[[int], None],
-        on_stall: Callable[[], None],
+        self, size: int, engine: Engine, seed: int | None, on_stall: Callable[[], None]
     ) -> None:
         """`on_stall` is called when nobody is ready. The run ends unless it wakes somebody."""
-        self.engine = engine(size, body, self._advance)
+        self.engine = engine
         self.running: int | None = None
-        self._ready = deque(range(size))
-        self._shuffler = None if seed is None else random.Random(str(seed))  # -1 is not 1
-        self._on_stall = on_stall
-        self._swappers: list[Swapper] = []
         self.is_shuffled = seed is not None
-        self.wake = self._ready.append
+        self.ready = deque(range(size))
+        self.wake = self.ready.append
+        self._chooser = None if seed is None else Chooser(seed)
+        self._on_stall = on_stall
+        self._swapper: Swapper | None = None
 
-    def adopt_caller(self) -> None:
-        """Take whoever calls for the only rank, already running."""
-        self.running = self._ready.pop()
+    def run(self, body: Callable[[int], None]) -> None:
+        self.engine.run(body, self._advance)
 
     def isolate(self, state: ProcessState) -> None:
         """From now on, give each rank its own `state`. A running rank may call this."""
-        swapper = Swapper(state)
-        self._swappers.append(swapper)
-        if self.running is not None:
-            swapper.switch_to(self.running)
+        self._swapper = self._swapper or Swapper(self.running)
+        self._swapper.add(state)
 
-    def isolates(self, kind: type[ProcessState]) -> bool:
-        return any(isinstance(swapper.state, kind) for swapper in self._swappers)
+    def block(self, task: int) -> None:
+        """Let others run until somebody has woken `task`."""
+        self.engine.suspend(task)
 
-    def block(self, rank: int) -> None:
-        """Let others run until somebody has woken `rank`."""
-        self.engine.suspend(rank)
+    def pause(self, task: int) -> None:
+        """Let the tasks that are ready run first."""
+        self.ready.append(task)
+        self.engine.suspend(task)
 
-    def give_way(self, rank: int) -> None:
-        self._ready.append(rank)
-        self.engine.suspend(rank)
-
-    def hand_state_to(self, rank: int | None) -> None:
-        self.running = rank
-        for swapper in self._swappers:
-            swapper.switch_to(rank)
+    def switch_to(self, task: int | None) -> None:
+        """None stands for whoever started the run."""
+        if task != self.running:
+            self.running = task
+            if self._swapper is not None:
+                self._swapper.switch_to(task)
 
     def _advance(self) -> int | None:
-        ready = self._ready
+        ready = self.ready
         if not ready:
             self._on_stall()
             if not ready:
                 return None
-        if self._shuffler is not None:
-            # Only random() is promised to give the same values in every Python.
-            chosen = int(self._shuffler.random() * len(ready))
+        if self._chooser is not None:
+            chosen = self._chooser.choose(len(ready))
             ready[0], ready[chosen] = ready[chosen], ready[0]
-        rank = ready.popleft()
-        if rank != self.running:
-            self.hand_state_to(rank)
-        return rank
+        task = ready.popleft()
+        self.switch_to(task)
+        return task

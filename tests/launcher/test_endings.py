@@ -99,17 +99,18 @@ def test_a_syntax_error_is_shown_once(tmp_path):
     assert re.findall(r'File ".*/(.*)"', done.stderr) == ["job.py"]
 
 
-@pytest.mark.launches_mpi
+@on_both_backends
 @pytest.mark.parametrize(
     ("crash", "status", "text"),
     [
         ("os.kill(os.getpid(), 9)", 137, "was killed by signal 9"),
-        ("os._exit(0)", 1, "ended abruptly with status 0"),
+        ("import ctypes; ctypes.string_at(0)", 139, "was killed by signal 11"),
+        ("os._exit(3)", 3, "ended abruptly with status 3"),
     ],
 )
-def test_an_mpi_rank_that_dies_without_a_word_is_named(tmp_path, crash, status, text):
+def test_a_rank_that_dies_without_a_word_is_named(tmp_path, backend, crash, status, text):
     source = f"if comm.rank == 1: print('last words'); {crash}\ncomm.barrier()"
-    done = launch(tmp_path, source, n=2, backend="mpi")
+    done = launch(tmp_path, source, n=2, backend=backend)
     assert (done.returncode, done.stdout) == (status, "[rank 1] last words\n")
     assert has_row(done.stderr, "rank 1", text)
     assert survivors(tmp_path) == []
@@ -164,7 +165,7 @@ def test_timeout_reaches_a_rank_that_never_returns_to_python(tmp_path, backend):
     folder = tmp_path / "données"
     done = launch_until_timeout(folder, stuck_job(HOLDING_THE_GIL), backend=backend)
     assert done.returncode == 124
-    assert has_row(done.stderr, "rank 0", "in recv", "job.py:5")
+    assert has_row(done.stderr, "rank 0", "recv", "job.py:5")
     assert has_row(done.stderr, "rank 2", "running", "job.py:6", "if comm.rank == 2")
     assert survivors(folder) == []
 

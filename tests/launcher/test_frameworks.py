@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from fakehccl.launcher.frameworks import AfterImport
+from fakehccl.adapters.imports import after_import
 from tests.support.launcher import (
     answers,
     by_rank,
@@ -23,18 +23,15 @@ def test_the_hook_fires_once_and_only_after_the_whole_import(tmp_path, monkeypat
     write(tmp_path, "", "framework/part.py", prelude="")
     (tmp_path / "just_a_folder").mkdir()
     calls = []
-    hook = AfterImport(
-        ["framework", "just_a_folder", "absent"],
-        lambda name: calls.append((name, sys.modules[name].is_whole)),
-    )
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(sys, "meta_path", [hook, *sys.meta_path])
-    assert importlib.util.find_spec("framework") is not None
-    assert importlib.util.find_spec("absent") is None
-    importlib.import_module("just_a_folder")
-    assert calls == []
-    importlib.import_module("framework.part")
-    importlib.reload(sys.modules["framework"])
+    names = ["framework", "just_a_folder", "absent"]
+    with after_import(names, lambda name: calls.append((name, sys.modules[name].is_whole))):
+        assert importlib.util.find_spec("framework") is not None
+        assert importlib.util.find_spec("absent") is None
+        importlib.import_module("just_a_folder")
+        assert calls == []
+        importlib.import_module("framework.part")
+        importlib.reload(sys.modules["framework"])
     assert calls == [("framework", True)]
     for name in ("framework", "framework.part", "just_a_folder"):
         del sys.modules[name]

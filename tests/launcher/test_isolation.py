@@ -1,4 +1,4 @@
-"""Emulated ranks share a process, and a script written for processes must not notice."""
+"""Each emulated rank of a script is a process, and behaves as one."""
 
 import os
 import signal
@@ -64,7 +64,7 @@ def test_each_rank_configures_logging_for_itself(tmp_path):
     }
 
 
-def test_users_packages_are_private_and_installed_ones_shared(tmp_path):
+def test_every_package_is_each_ranks_own(tmp_path):
     (tmp_path / "site" / "library-1.0.dist-info").mkdir(parents=True)
     for name in ("site/library.py", "elsewhere/mine.py", "namespace/inner/late.py"):
         write(tmp_path, "seen = []", name, prelude="")
@@ -80,7 +80,7 @@ def test_users_packages_are_private_and_installed_ones_shared(tmp_path):
     """
     path = os.pathsep.join(str(tmp_path / name) for name in ("site", "elsewhere"))
     done = launch(tmp_path, source, env={**os.environ, "PYTHONPATH": path})
-    assert answers(done) == [[[0, 1, 2], [rank], [rank]] for rank in range(3)]
+    assert answers(done) == [[[rank]] * 3 for rank in range(3)]
 
 
 def test_an_installed_package_that_is_run_is_the_users_own(tmp_path):
@@ -128,10 +128,6 @@ def test_a_file_that_a_rank_leaves_open_loses_nothing(tmp_path):
     """
     assert launch(tmp_path, source).returncode == 0
     assert [(tmp_path / f"log{rank}").read_text() for rank in range(3)] == ["kept"] * 3
-
-
-def test_a_hard_exit_ends_only_its_own_rank(tmp_path):
-    assert answers(launch(tmp_path, "print(comm.rank); os._exit(0)")) == [0, 1, 2]
 
 
 def test_a_script_saved_on_windows_or_in_another_encoding_runs(tmp_path):

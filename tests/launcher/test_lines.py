@@ -5,8 +5,8 @@ import random
 
 import pytest
 
-from fakehccl.jobs import protocol
 from fakehccl.jobs.console import STDOUT, Console
+from fakehccl.launcher.mpi import protocol
 
 
 @pytest.mark.parametrize("step", [1, 2, 3, 100])

@@ -68,6 +68,59 @@ def test_copies_keep_their_strides(array, values, strides):
 
 
 @pytest.fixture
+def containers():
+    itself = []
+    itself.append(itself)
+    return {"dict": {}, "list": [], "set": set(), "tuple": ([],), "itself": itself}
+
+
+def test_plain_containers_are_private(comm, containers):
+    containers["dict"][comm.rank] = containers[comm.rank] = True
+    containers["list"].append(comm.rank)
+    containers["set"].add(comm.rank)
+    containers["tuple"][0].append(comm.rank)
+    comm.barrier()
+    itself = containers.pop("itself")
+    assert itself[0] is itself
+    assert containers == {
+        "dict": {comm.rank: True},
+        "list": [comm.rank],
+        "set": {comm.rank},
+        "tuple": ([comm.rank],),
+        comm.rank: True,
+    }
+
+
+@pytest.fixture
+def flat():
+    return np.zeros(6)
+
+
+@pytest.fixture
+def views(flat):
+    return flat[::-2], flat.reshape(2, 3).T, flat[1:2].view(np.uint64)
+
+
+def test_a_copied_view_aliases_its_copied_base(comm, views, flat):
+    flat += np.arange(6) * comm.rank
+    comm.barrier()
+    whole = np.arange(6.0) * comm.rank
+    expected = whole[::-2], whole.reshape(2, 3).T, whole[1:2].view(np.uint64)
+    assert [view.tolist() for view in views] == [view.tolist() for view in expected]
+
+
+def test_variables_and_the_folder_are_private(comm, tmp_path):
+    folder = os.getcwd()
+    os.environ["PLUGIN_TEST_OWN"] = str(comm.rank)
+    os.mkdir(own := tmp_path / str(comm.rank))
+    os.chdir(own)
+    comm.barrier()
+    seen = os.environ.pop("PLUGIN_TEST_OWN"), os.path.basename(os.getcwd())
+    os.chdir(folder)
+    assert seen == (str(comm.rank),) * 2
+
+
+@pytest.fixture
 def rng():
     return np.random.default_rng(5)
 
@@ -100,7 +153,7 @@ def test_a_fixture_may_be_asked_for_by_name(request):
 
 @pytest.fixture
 def steps():
-    done = []
+    done = collections.deque()  # unlike a list, this is not copied for each rank
     yield done
     assert set(map(tuple, done)) <= {("outer", "inner", "test", "finalizer", "/inner", "/outer")}
 
@@ -220,7 +273,10 @@ def test_a_mock_decorator_covers_every_rank(level, comm):
 
 @pytest.mark.parametrize(
     "engine",
-    [pytest.param(e, marks=pytest.mark.ranks(3, engine=e)) for e in ("thread", "greenlet")],
+    [
+        pytest.param(e, marks=pytest.mark.ranks(3, engine=e))
+        for e in ("thread", "greenlet", "process")
+    ],
 )
 def test_warns_sees_only_its_own_rank(comm, engine):
     def warn_between_calls():

@@ -113,16 +113,12 @@ def test_works_left_unwaited_are_no_leak(comm):
 @pytest.mark.ranks(2)
 def test_a_message_between_contiguous_tensors_is_not_copied(comm):
     x = values(comm.rank, 2**20)
-    owns_tracing = comm.rank == 0 or comm.backend == "mpi"  # emulated ranks share a process
-    if owns_tracing:
-        tracemalloc.start()
+    tracemalloc.start()
     try:
         dist.send(x, 1) if comm.rank == 0 else dist.recv(x, 0)
-        comm.barrier()
         peak = tracemalloc.get_traced_memory()[1]
     finally:
-        if owns_tracing:
-            tracemalloc.stop()
+        tracemalloc.stop()
     assert peak < x.nbytes / 4
     assert torch.equal(x, values(0, 2**20))
 
@@ -185,20 +181,19 @@ def test_tags_that_fold_alike_are_refused_rather_than_swapped(comm):
 
 
 @pytest.mark.ranks(2)
-def test_a_background_thread_is_refused(comm):
-    def call():
-        with pytest.raises(UnsupportedError, match="background thread 'logger'") as caught:
-            dist.barrier()
-        errors.append(caught.value)
-
-    errors = []
-    thread = threading.Thread(target=call, name="logger")
+def test_a_background_thread_may_make_calls(comm):
+    x = torch.tensor(comm.rank + 1)
+    thread = threading.Thread(target=dist.all_reduce, args=[x])
     thread.start()
     thread.join()
-    assert len(errors) == 1
+    assert x == 3
 
 
 @pytest.mark.ranks(2)
-def test_async_save_is_refused(comm, tmp_path):
-    with pytest.raises(UnsupportedError, match=r"use dcp\.save"):
-        dcp.async_save({"x": torch.ones(2)}, checkpoint_id=tmp_path).result()
+def test_async_save_runs_beside_calls_on_another_group(comm, tmp_path):
+    own, saved, loaded = dist.new_group(), {"x": torch.arange(4.0)}, {"x": torch.zeros(4)}
+    saving = dcp.async_save(saved, checkpoint_id=tmp_path)
+    dist.barrier(group=own)
+    saving.result()
+    dcp.load(loaded, checkpoint_id=tmp_path)
+    assert loaded["x"].tolist() == [0, 1, 2, 3]

@@ -1,6 +1,7 @@
 """Errors name the user's line, past torch's frames; seeds, faults, traces and chips all apply."""
 
 import re
+import time
 
 import pytest
 import torch
@@ -157,10 +158,9 @@ def test_destroying_a_broken_group_does_not_hide_the_error():
 def test_a_seed_shuffles_ranks_and_not_results():
     orders = set()
     for seed in range(4):
-        order = []
-        results = emulate(lambda rank, o=order: (gradient(rank), o.append(rank))[0], 4, seed=seed)
-        assert results == [[[1.5] * 3] * 2] * 4
-        orders.add(tuple(order))
+        results = emulate(lambda rank: (gradient(rank), time.monotonic()), 4, seed=seed)
+        assert [found for found, _ in results] == [[[1.5] * 3] * 2] * 4
+        orders.add(tuple(sorted(range(4), key=lambda rank: results[rank][1])))
     assert len(orders) > 1
 
 

@@ -119,7 +119,7 @@ def test_spawn_starts_emulated_ranks(script):
             dist.all_reduce(x)
             shared[rank] = x
             draw = torch.rand(())
-            queue.put((visits, notes, os.getpid(), draw.item(), draw.dtype))
+            queue.put((visits, notes, draw.item(), draw.dtype))
 
         if __name__ == "__main__":
             draw = torch.rand(()).item()
@@ -129,21 +129,32 @@ def test_spawn_starts_emulated_ranks(script):
                 context = mp.spawn(work, (29500, ["x"], shared, queue), nprocs=3, join=join)
                 assert join or context.join()
                 assert sorted(queue.get() for _ in range(3)) == [
-                    ([rank], ["x", rank], os.getpid(), draw, torch.float32) for rank in range(3)
+                    ([rank], ["x", rank], draw, torch.float32) for rank in range(3)
                 ]
                 print(shared.tolist(), visits, dist.is_initialized())
     """)
     assert output(fakehccl_run(path)) == "[9.0, 9.0, 9.0] [] False\n" * 2
 
 
-def test_what_only_a_forked_process_could_inherit_is_refused(script):
+def test_forked_ranks_inherit_closures_and_run_beside_the_script(script):
     path = script("""
-        import torch.multiprocessing as mp
-        mp.start_processes(lambda rank: None, nprocs=2, start_method="fork")
+        import torch, torch.distributed as dist, torch.multiprocessing as mp
+        queue = mp.Queue()
+
+        def main(scale):
+            def work(rank):
+                dist.init_process_group("gloo")
+                dist.all_reduce(x := torch.tensor(scale * queue.get()))
+                print(x.item())
+
+            context = mp.start_processes(work, nprocs=2, join=False, start_method="fork")
+            assert len(context.pids()) == 2 and not context.join(0.1)
+            queue.put(1), queue.put(2)
+            assert context.join()
+
+        main(10)
     """)
-    done = fakehccl_run(path)
-    assert done.returncode == 1
-    assert "pass a module-level function" in done.stderr
+    assert sorted(output(fakehccl_run(path)).splitlines()) == ["[rank 0] 30", "[rank 1] 30"]
 
 
 def test_each_rank_may_set_what_a_process_sets_only_once(script):

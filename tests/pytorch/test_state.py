@@ -1,9 +1,10 @@
 """Each emulated rank has its own torch state, and the caller's comes back."""
 
+import importlib
 import os
 import pickle
 import sys
-from contextlib import nullcontext
+import threading
 
 import pytest
 import torch
@@ -175,49 +176,104 @@ def test_a_lone_rank_needs_no_emulation():
         sys.excepthook = hook
 
 
-def test_ranks_that_would_share_state_are_refused():
-    with pytest.raises(collectives.UnsupportedError, match=r"adapters\.torch\.distributed\(comm\)"):
-        fakehccl.run(init_process_group, 2)
+@pytest.mark.parametrize("engine", ["thread", "greenlet"])
+@pytest.mark.parametrize(
+    "start",
+    [
+        init_process_group,
+        lambda comm: fakehccl.adapters.torch.distributed(comm).__enter__(),
+        lambda comm: dist.init_process_group("gloo", "tcp://127.0.0.1:1", rank=0, world_size=2),
+        lambda comm: dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=2),
+    ],
+)
+def test_ranks_that_share_a_process_are_refused(engine, start):
+    before = everything()
+    with pytest.raises(collectives.UnsupportedError, match='engine="process"'):
+        fakehccl.run(start, 2, engine=engine)
+    assert everything() == before
+
+
+def test_a_rank_without_its_peers_is_refused():
     with pytest.raises(collectives.UnsupportedError, match="needs all the ranks"):
         fakehccl.dry_run(init_process_group, 2)
-    with pytest.raises(collectives.UnsupportedError, match="use engine='thread'"):
-        emulate(lambda rank: None, 2, engine="greenlet")
 
 
-def test_one_rank_may_profile_and_a_second_is_refused():
-    def program(rank, profiled):
-        with torch.profiler.profile() if rank in profiled else nullcontext() as profiler:
+def test_a_rank_may_initialise_torch_itself():
+    def program(comm):
+        dist.init_process_group("gloo")
+        dist.all_reduce(x := torch.tensor(comm.rank + 1))
+        return x.item()
+
+    assert fakehccl.run(program, 3) == [6] * 3
+
+
+def test_every_rank_may_profile_and_define_a_custom_op():
+    def program(rank):
+        @torch.library.custom_op("ranks::scaled", mutates_args=())
+        def scaled(x: torch.Tensor) -> torch.Tensor:
+            return (rank + 2) * x
+
+        with torch.profiler.profile() as profiler:
             dist.all_reduce(torch.ones(2).cos() if rank else torch.ones(2).sin())
-        return profiler and {event.name for event in profiler.events()} & {"aten::cos", "aten::sin"}
+        seen = {event.name for event in profiler.events()} & {"aten::cos", "aten::sin"}
+        return seen, scaled(torch.ones(())).item()
 
-    assert emulate(lambda rank: program(rank, [1]), 2) == [None, {"aten::cos"}]
-    with pytest.raises(collectives.UnsupportedError, match="profile on one rank only"):
-        emulate(lambda rank: program(rank, [0, 1]), 2)
+    assert emulate(program, 2) == [({"aten::sin"}, 2), ({"aten::cos"}, 3)]
 
 
-def test_one_rank_may_define_a_custom_op_and_a_second_is_refused():
-    def program(name):
-        @torch.library.custom_op(f"ranks::{name}", mutates_args=())
-        def twice(x: torch.Tensor) -> torch.Tensor:
-            return 2 * x
+def test_ranks_may_use_compute_threads_after_the_caller_has():
+    def product(rank=None):
+        torch.set_num_threads(2)
+        return torch.ones(2**20).exp().sum().item()
 
-        dist.barrier()
-        return twice(torch.ones(())).item()
+    threads = torch.get_num_threads()
+    try:
+        expected = product()
+        assert emulate(product, 2) == [expected] * 2
+    finally:
+        torch.set_num_threads(threads)
 
-    assert emulate(lambda rank: program(f"twice{rank}"), 2) == [2, 2]
-    with pytest.raises(collectives.UnsupportedError, match=r"ranks::twice, .* installed package"):
-        emulate(lambda rank: program("twice"), 2)
+
+def test_ranks_start_from_a_clean_template_if_the_caller_has_groups():
+    offset, hook = torch.tensor(10), sys.excepthook
+
+    class Refusal(Exception):
+        pass
+
+    def program(rank):
+        dist.all_reduce(x := offset + rank)
+        if rank == 1:
+            raise Refusal(x.item())
+        return x.item(), torch.rand(()).item(), torch.get_default_dtype()
+
+    init_process_group()
+    torch.set_default_dtype(torch.float64)
+    try:
+        with torch.random.fork_rng():
+            torch.manual_seed(3)
+            for _ in range(2):  # the second run has the same template
+                first, second = emulate(program, 2, return_exceptions=True)
+                assert first == (21, first[1], torch.float64)
+                assert (type(second), second.args) == (Refusal, (21,))
+            assert first[1] == torch.rand(()).item()
+        lock = threading.Lock()
+        with pytest.raises(collectives.UnsupportedError, match=r"fork .* must be pickled.*lock"):
+            emulate(lambda rank: lock.locked(), 2)
+    finally:
+        torch.set_default_dtype(torch.float32)
+        dist.destroy_process_group()
+        sys.excepthook = hook
 
 
 def test_every_private_name_exists():
-    tables = [*private.GROUP_STATE, *private.MODE_FLAGS, *private.MODULE_HOOKS]
-    names = [*tables, *private.CLEAR_DTENSOR_CACHES, *vars(private).values()]
+    importlib.import_module("torch.distributed.tensor")
+    names = [*private._DTENSOR_CACHES, *vars(private).values()]
     found = {name: name.get() for name in names if isinstance(name, private.Name)}
-    assert len(found) > 40
+    assert len(found) > 10
 
 
 def test_a_missing_private_name_is_reported(monkeypatch):
-    monkeypatch.delattr(dist.distributed_c10d, "_pg_to_tag")
-    message = r"PyTorch 2\.13\S* lacks \S+_pg_to_tag, which fakehccl needs; install torch==2\.13\.0"
+    monkeypatch.delattr(dist.distributed_c10d, "default_pg_nccl_timeout")
+    message = r"PyTorch \S+ lacks \S+_nccl_timeout, which fakehccl needs; install torch==2\.13\.0"
     with pytest.raises(collectives.UnsupportedError, match=message):
         emulate(lambda rank: None, 2)

@@ -1,6 +1,7 @@
 """`fakehccl run --trace` writes its file however the job ends."""
 
 import os
+import shlex
 
 import pytest
 
@@ -112,9 +113,38 @@ def test_a_trace_that_cannot_be_written_fails_the_job(launch):
     assert "the trace could not be written to" in done.stderr
 
 
-def test_a_script_that_starts_no_ranks_is_told_that_its_trace_is_empty(tmp_path):
+def test_a_job_in_which_no_rank_ran_leaves_the_earlier_trace(tmp_path):
     (tmp_path / "job.py").write_text("import collectives; collectives.init().barrier()")
-    argv = [*RUN, "--trace", "run.json", "job.py"]
-    done = run_to_end(argv, cwd=tmp_path)
+    (tmp_path / "run.json").write_text("earlier")
+    done = run_to_end([*RUN, "--trace", "run.json", "job.py"], cwd=tmp_path)
     assert done.returncode == 0
-    assert "the trace is empty" in done.stderr
+    assert "no trace is written, as the script started no rank" in done.stderr
+    assert (tmp_path / "run.json").read_text() == "earlier"
+
+
+@pytest.mark.launches_mpi
+def test_an_mpiexec_that_starts_no_rank_leaves_the_earlier_trace(launch, tmp_path):
+    (tmp_path / "run.json").write_text("earlier")
+    done, path = launch("", "--backend", "mpi", "--mpiexec-args=--no-such-flag")
+    assert done.returncode != 0
+    assert path.read_text() == "earlier"
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_reader_that_leaves_does_not_leave_a_stale_trace(tmp_path, backend):
+    (tmp_path / "job.py").write_text(PRELUDE + "while True: print('line'); comm.barrier()")
+    (tmp_path / "run.json").write_text("earlier")
+    command = shlex.join([*RUN, "-n", "2", "--backend", backend, "--trace", "run.json", "job.py"])
+    done = run_to_end(["sh", "-c", f"{command} | head -n 1"], cwd=tmp_path)
+    assert (done.stdout[-7:], done.stderr) == ("] line\n", "")
+    assert names_in(tmp_path / "run.json", 0)[:2] == ["sendrecv", "barrier"]
+
+
+def test_a_full_disk_costs_the_new_trace_but_not_the_job_or_the_earlier_trace(tmp_path):
+    (tmp_path / "job.py").write_text(PRELUDE + "for _ in range(50): comm.barrier()\nprint('done')")
+    (tmp_path / "run.json").write_text("earlier")
+    command = shlex.join([*RUN, "-n", "2", "--trace", "run.json", "job.py"])
+    done = run_to_end(["sh", "-c", f"ulimit -f 4; {command}"], cwd=tmp_path)
+    assert (done.returncode, done.stdout.count("done")) == (1, 2)
+    assert "the trace could not be written to" in done.stderr
+    assert (tmp_path / "run.json").read_text() == "earlier"

@@ -9,8 +9,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ReduceOp
 
+from collectives.adapters.torch.calls import Poster, Tensors
 from collectives.adapters.torch.pending import Work
-from collectives.adapters.torch.posting import Poster, Tensors
 from collectives.adapters.torch.private import GroupHooks, Store, never_compiled
 from collectives.communicator import Communicator
 from collectives.errors import UnsupportedError

@@ -66,7 +66,7 @@ class Pending:
     def require_distinct(self, new: Route) -> None:
         """Tags that fold alike could swap two messages, but only if both are pending."""
         self._has_large_tags |= new.tag > LARGEST_TAG
-        for old in self._messages.values() if self._has_large_tags else ():
+        for old in [*self._messages.values()] if self._has_large_tags else ():
             is_same_way = (old.kind, old.peer) == (new.kind, new.peer)
             if is_same_way and old.tag != new.tag and old.folded_tag == new.folded_tag:
                 raise UnsupportedError(
@@ -84,7 +84,7 @@ class Pending:
 
     def finish_conflicts(self, sources: Sequence[Array], targets: Sequence[Array]) -> None:
         """Finish the collectives that a call on this memory would race with."""
-        for posted in reversed(self._collectives):
+        for posted in reversed([*self._collectives]):
             if _overlap(posted.targets, [*sources, *targets]) or _overlap(posted.sources, targets):
                 self.finish(posted)
                 return

@@ -4,7 +4,7 @@ import functools
 import importlib
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
@@ -13,11 +13,11 @@ import torch
 from collectives.errors import UnsupportedError
 
 if TYPE_CHECKING:  # torch.distributed exports these only at run time
+    from torch._C._distributed_c10d import FileStore as FileStore
     from torch._C._distributed_c10d import HashStore as HashStore
     from torch._C._distributed_c10d import Store as Store
-    from torch._C._distributed_c10d import TCPStore as TCPStore
 else:
-    from torch.distributed import HashStore, Store, TCPStore  # noqa: F401
+    from torch.distributed import FileStore, HashStore, Store  # noqa: F401
 
 __tracebackhide__ = True
 
@@ -70,10 +70,6 @@ def _lacks(name: str) -> UnsupportedError:
         f"PyTorch {torch.__version__} lacks {name}, which fakehccl needs; "
         f"install torch=={TESTED_VERSION}"
     )
-
-
-def _names(module: str, paths: str) -> list[Name]:
-    return [Name(module, path) for path in paths.split()]
 
 
 _C10D = "torch.distributed.distributed_c10d"
@@ -146,59 +142,9 @@ create_group = Name(_C10D, "_new_process_group_helper")
 rendezvous = Name(_C10D, "rendezvous")
 nccl_timeout = Name(_C10D, "default_pg_nccl_timeout")
 
-# What emulated ranks must not share.
+# What an MPI process must forget between tests.
 
-isolate_group_registry = Name("torch._C._distributed_c10d", "_set_thread_isolation_mode")
-set_rank_in_logs = Name("torch._C._distributed_c10d", "_set_global_rank")
-prepare_profiler = Name("torch.autograd.profiler", "profile._prepare_trace")
-open_op_library = Name("torch._library.custom_ops", "get_library_allowing_overwrite")
-new_world = Name(_C10D, "_World")
-
-GROUP_STATE: dict[Name, Callable[[], object]] = {
-    Name(_C10D, "_world"): new_world,
-    Name(_C10D, "_group_count"): int,
-    **dict.fromkeys(_names(_C10D, "_backend _default_pg_init_method"), lambda: None),
-    **dict.fromkeys(_names(_C10D, "_pg_map _pg_names _pg_group_ranks _pg_backend_config"), dict),
-    **dict.fromkeys(_names(_C10D, "_tags_to_pg _pg_to_tag"), dict),
-}
-"""Each with what makes its value in a new process."""
-
-MODE_FLAGS: dict[Name, object] = {
-    Name(f"{_DTENSOR}._random", "_rng_tracker"): None,
-    Name("torch.autograd.forward_ad", "_current_level"): -1,
-    Name("torch.nn.modules.module", "_global_is_full_backward_hook"): None,
-    Name("torch.utils._device", "CURRENT_DEVICE"): None,
-    Name("torch.utils.checkpoint", "_checkpoint_debug_enabled"): None,
-    Name("torch.utils.checkpoint", "_enable_checkpoint_early_stop"): None,
-    Name("torch.utils._python_dispatch", "_is_in_torch_dispatch_mode"): False,
-    Name("torch.utils._python_dispatch", "_is_in_non_infra_torch_dispatch_mode"): False,
-    Name("torch.utils._python_dispatch", "_is_in_any_mode_without_ignore_compile_internals"): False,
-}
-"""Globals that a `with` block sets, each with its value when its module is first imported."""
-
-MODULE_HOOKS = _names(
-    "torch.nn.modules.module",
-    "_global_forward_pre_hooks _global_forward_hooks _global_forward_hooks_always_called "
-    "_global_forward_hooks_with_kwargs _global_backward_pre_hooks _global_backward_hooks",
-)
-
-op_handlers = Name(f"{_DTENSOR}._api", "DTensor._op_dispatcher._custom_op_handlers")
-loss_handlers = Name(f"{_DTENSOR}.parallel.loss", "customized_loss_ops")
-
-mesh_init, mesh_getstate, mesh_setstate = _names(
-    "torch.distributed.device_mesh",
-    "DeviceMesh.__init__ DeviceMesh.__getstate__ DeviceMesh.__setstate__",
-)
-
-
-def mark_mesh(attributes: dict[str, Any], owner: int | None) -> None:
-    """Meshes with different owners are unequal."""
-    if "_thread_id" not in attributes:
-        raise _lacks("DeviceMesh._thread_id")
-    attributes.update(_thread_id=owner, _hash=None)
-
-
-CLEAR_DTENSOR_CACHES = [
+_DTENSOR_CACHES = [
     Name(f"{_DTENSOR}._redistribute", "_gen_transform_infos.cache_clear"),
     Name(f"{_DTENSOR}._redistribute", "clear_redistribute_planner_cache"),
     Name(f"{_DTENSOR}._collective_utils", "MeshTopoInfo.build_from_mesh.cache_clear"),
@@ -206,10 +152,18 @@ CLEAR_DTENSOR_CACHES = [
         f"{_DTENSOR}._api",
         "DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache_clear",
     ),
-    Name("torch", "_C._clear_DTensor_sharding_propagator_cache"),
+    Name(f"{_DTENSOR}._api", "torch._C._clear_DTensor_sharding_propagator_cache"),
 ]
+_random_tracker = Name(f"{_DTENSOR}._random", "_rng_tracker")
 
-compile_region = Name("torch", "_C._dynamo.eval_frame.get_eval_frame_isolate_recompiles_id")
-set_compile_region = Name("torch", "_C._dynamo.eval_frame.set_eval_frame_isolate_recompiles_id")
-compilers_set_region = Name("torch._dynamo.eval_frame", "set_eval_frame_isolate_recompiles_id")
-"""The same function, as the compiler copies it when it is imported."""
+
+def forget_meshes() -> None:
+    """DTensor caches plans by mesh, and an equal mesh of a later test has other groups."""
+    for clear in _DTENSOR_CACHES:
+        if clear.is_imported:
+            with suppress(UnsupportedError):  # an earlier release does not have that cache
+                clear()
+    if _random_tracker.is_imported:
+        _random_tracker.set(None)
+    if "torch._dynamo" in sys.modules:  # it writes the rank and the size into its code, unguarded
+        torch.compiler.reset()

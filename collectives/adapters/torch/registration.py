@@ -6,9 +6,10 @@ from typing import Any
 import torch.distributed as dist
 
 import collectives
+from collectives._diagnostics.callsite import hide_packages
 from collectives.adapters.torch import private
 from collectives.adapters.torch.group import NAME, ProcessGroup
-from collectives.adapters.torch.stores import open_store
+from collectives.adapters.torch.store import open_store
 from collectives.communicator import Communicator
 
 __tracebackhide__ = True
@@ -31,6 +32,7 @@ def init_process_group(comm: Communicator | None = None) -> None:
 
 
 def register() -> None:
+    hide_packages("torch")
     dist.Backend.register_backend(NAME, _create_group, extended_api=True, devices=["cpu"])
 
 

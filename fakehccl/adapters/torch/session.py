@@ -1,36 +1,75 @@
-"""torch.distributed for the length of a `with` block."""
+"""torch.distributed for the length of a script, a test or a `with` block."""
 
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from types import ModuleType
 
+import torch
 import torch.distributed as dist
 
 from collectives import Communicator
+from collectives.adapters.torch import private
 from collectives.adapters.torch.registration import finish_groups, init_process_group, live_groups
-from fakehccl.adapters.torch.serving import serving
-from fakehccl.adapters.torch.state import TorchState, isolate, temporary_state
-from fakehccl.runtime.rank import current_rank
+from fakehccl.adapters.registry import Host
+from fakehccl.adapters.torch.backends import replacing_backends
+from fakehccl.adapters.torch.hooks import require_own_process
+from fakehccl.adapters.torch.settings import TorchSettings
+from fakehccl.adapters.torch.spawn import spawning_ranks
 
 __tracebackhide__ = True
 
 
 @contextmanager
-def distributed(comm: Communicator) -> Iterator[ModuleType]:
-    """Give torch.distributed, initialised with `comm` as its world, on either backend.
+def serve(host: Host) -> Iterator[None]:
+    """The program initialises torch.distributed itself, under any backend's name."""
 
-    Every rank of `comm` enters the block. Inside it each has its own groups, generator, default
-    dtype and modes, and afterwards all of that is as it was.
-    """
-    if (rank := current_rank.get()) is not None:
-        isolate(rank.world, TorchState())
-    with serving(), temporary_state():
-        init_process_group(comm)
-        try:
-            yield dist
-            finish_groups()
-        finally:
+    def announce(asked: str) -> None:
+        replaced = "default backend" if asked == "undefined" else f"backend {str(asked)!r}"
+        where = "MPI" if host.backend == "mpi" else "emulated ranks"
+        host.say(f"torch.distributed's {replaced} is replaced by 'hccl' on {where}")
+
+    host.at_end.append(finish_groups)
+    with replacing_backends(announce), spawning_ranks(host), _leaving_no_trace():
+        yield
+
+
+class Initialised:
+    """A class, since `contextmanager` cannot pass on an exception that is a frozen dataclass."""
+
+    def __init__(self, comm: Communicator) -> None:
+        self._comm = comm
+
+    def __enter__(self) -> ModuleType:
+        require_own_process()
+        with ExitStack() as stack:
+            stack.enter_context(replacing_backends(lambda asked: None))
+            stack.enter_context(_leaving_no_trace())
+            init_process_group(self._comm)
+            self._stack = stack.pop_all()
+        return dist
+
+    def __exit__(self, kind: object, *details: object) -> None:
+        with self._stack:
+            if kind is None:
+                finish_groups()
+
+
+@contextmanager
+def _leaving_no_trace() -> Iterator[None]:
+    """Under MPI one process runs test after test."""
+    settings, threads, excepthook = TorchSettings(), torch.get_num_threads(), sys.excepthook
+    generator, had_groups = torch.get_rng_state(), dist.is_initialized()
+    try:
+        yield
+    finally:
+        if not had_groups and dist.is_initialized():
             for group in live_groups():
                 group.abort()  # after an error, peers may never post what is pending
-            if dist.is_initialized():
-                dist.destroy_process_group()
+            dist.destroy_process_group()
+        private.forget_meshes()
+        settings.apply()
+        torch.set_rng_state(generator)
+        if torch.get_num_threads() != threads:
+            torch.set_num_threads(threads)
+        sys.excepthook = excepthook

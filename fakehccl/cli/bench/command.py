@@ -11,7 +11,7 @@ import collectives
 from collectives._calls.arguments import as_op, as_rank
 from collectives._calls.dtypes import as_dtype
 from collectives.registry import started_by_mpi_launcher
-from fakehccl._run import as_size, run
+from fakehccl._run import run
 from fakehccl.cli.bench.kinds import KINDS
 from fakehccl.cli.bench.measure import Settings, measure_all
 from fakehccl.cli.bench.mpi import measure_on_mpi
@@ -19,8 +19,8 @@ from fakehccl.cli.bench.report import BenchReport
 from fakehccl.cli.bench.sizes import cases_of, check_memory, sizes_between
 from fakehccl.cli.output import check_output
 from fakehccl.cli.plot import check_plot
+from fakehccl.emulation.settings import MOST_RANKS, as_size
 from fakehccl.runtime.backend import NAME
-from fakehccl.runtime.switching import MOST_THREADS
 
 _DEFAULT_RANKS = 4
 _DEFAULT_SMALLEST, _DEFAULT_LARGEST = 2**10, 2**24
@@ -91,7 +91,7 @@ def main(args: argparse.Namespace) -> int:
     def measure() -> int:
         if backend == "mpi":
             return measure_on_mpi(size, settings, report.add)
-        engine = "thread" if size <= MOST_THREADS else "greenlet"
+        engine = "thread" if size <= MOST_RANKS["thread"] else "greenlet"
         run(lambda comm: measure_all(comm, settings, report.add), size, engine=engine)
         return 0
 

@@ -32,7 +32,7 @@ class Collected(NamedTuple):
     errors: dict[str, str]
 
 
-class Joining:
+class Collection:
     def __init__(self, config: pytest.Config) -> None:
         _refuse_xdist(config)
         self._config = config
@@ -145,7 +145,7 @@ class Joining:
                     self._config.hook.pytest_collectreport(report=report)
 
 
-def send_regrets(config: pytest.Config) -> None:
+def notify_peers_of_exit(config: pytest.Config) -> None:
     """If this process ends before it has joined, the others must not go on waiting for it."""
     if _HAS_JOINED in config.stash:
         return

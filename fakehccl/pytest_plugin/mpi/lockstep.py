@@ -81,7 +81,7 @@ class Lockstep:
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
-        own = Outcome.of(report, call)
+        own = Outcome.of(self._processes.rank, report, call)
         if not self._phase_has_ended:  # a subtest, which the other processes need not have
             if report.failed and self._failed_subtest is None:
                 self._failed_subtest = own

@@ -14,7 +14,7 @@ import pytest
 from collectives import Communicator
 from collectives._calls.hooks import Watcher
 from collectives.mpi.world import load, serve_jobs, world_on
-from fakehccl.pytest_plugin.blame import Blame, blame_for
+from fakehccl.jobs.outcome import Blame, Failure
 from fakehccl.pytest_plugin.mpi.alarm import Alarm
 
 __tracebackhide__ = True
@@ -56,7 +56,7 @@ class Processes:
             try:
                 yield comm
             except BaseException as error:
-                if blame_for(error) >= Blame.COLLECTIVE:
+                if Failure.of(self.rank, error).blame >= Blame.FAULT:
                     self.alarm.start("".join(traceback.format_exception(error)))
                 raise
 

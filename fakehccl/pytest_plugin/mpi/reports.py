@@ -1,34 +1,35 @@
 """Makes one report of the processes' reports on a phase of a test."""
 
+import time
 from typing import Any, Literal, NamedTuple
 
 import pytest
 
-from collectives._diagnostics.format import format_error
-from fakehccl.pytest_plugin.blame import Blame, blame_for, describe_others
-from fakehccl.pytest_plugin.tracebacks import add_section
+from fakehccl.jobs.outcome import Failure, choose, describe_others
+from fakehccl.pytest_plugin.sections import add_section
 
 
 class Outcome(NamedTuple):
     """The part of one process's report that travels."""
 
     word: Literal["passed", "failed", "skipped"]
-    blame: Blame
-    summary: str
+    failure: Failure | None
+    time: float
+    """When the rank failed, by its host's clock."""
     longrepr: Any
     wasxfail: str | None
     sections: list[tuple[str, str]]
 
     @classmethod
-    def of(cls, report: pytest.TestReport, call: pytest.CallInfo[None]) -> "Outcome":
+    def of(cls, rank: int, report: pytest.TestReport, call: pytest.CallInfo[None]) -> "Outcome":
         error = None if call.excinfo is None else call.excinfo.value
         longrepr = report.longrepr
         if hasattr(longrepr, "toterminal") and not hasattr(longrepr, "reprcrash"):
             longrepr = str(longrepr)  # some plugin's own class, which may not pickle
         return cls(
             report.outcome,
-            blame_for(error),
-            "" if error is None else format_error(error),
+            None if error is None else Failure.of(rank, error),
+            call.stop if error is None else time_of(error, call.stop),
             longrepr,
             getattr(report, "wasxfail", None),
             report.sections,
@@ -39,16 +40,25 @@ class Outcome(NamedTuple):
         return self.word == "skipped" and self.wasxfail is None
 
 
+def note_time(error: BaseException) -> None:
+    """A rank reports only once all have left the test, so it must note when it failed."""
+    vars(error).setdefault("_fakehccl_time", time.time())
+
+
+def time_of(error: BaseException, default: float) -> float:
+    return float(vars(error).get("_fakehccl_time", default))
+
+
 def merge(report: pytest.TestReport, outcomes: list[Outcome], ranks: int | None) -> None:
     """Rewrite `report` as the verdict of all. `ranks` is the marker's count, if there is one."""
-
-    def weight(rank: int) -> tuple[int, bool]:
-        outcome = outcomes[rank]
-        # As under pytest-mpi alone, some processes may skip an unmarked test that others run.
-        sits_out = ranks is None and outcome.is_skip
-        return -1 if sits_out else outcome.blame, outcome.word == "failed"
-
-    culprit = max(range(len(outcomes)), key=weight)
+    # As under pytest-mpi alone, some processes may skip an unmarked test that others run.
+    present = [o for o in outcomes if ranks is not None or not o.is_skip] or outcomes
+    failures = [o.failure for o in sorted(present, key=lambda o: o.time) if o.failure is not None]
+    shown = choose(failures) if failures else None
+    # A strict xfail that passes is a failure with no exception.
+    culprit = (
+        shown.rank if shown else outcomes.index(max(present, key=lambda o: o.word == "failed"))
+    )
     chosen = outcomes[culprit]
     report.outcome, report.longrepr = chosen.word, chosen.longrepr
     vars(report).pop("wasxfail", None)
@@ -59,13 +69,8 @@ def merge(report: pytest.TestReport, outcomes: list[Outcome], ranks: int | None)
         for rank, outcome in enumerate(outcomes)
         for title, text in outcome.sections
     ]
-    if report.failed and chosen.blame != Blame.NONE:
+    if report.failed and shown is not None:
         # Fixtures run on every process, even those that the test leaves idle.
         size = ranks if ranks is not None and report.when == "call" else len(outcomes)
-        others = {
-            rank: outcome.summary
-            for rank, outcome in enumerate(outcomes)
-            if rank != culprit and outcome.blame == Blame.OWN
-        }
-        text = f"Raised on rank {culprit} of {size}.\n{describe_others(others, chosen.summary)}"
+        text = f"Raised on rank {culprit} of {size}.\n{describe_others(failures, shown)}"
         add_section(report, "MPI", text.strip())

@@ -2,20 +2,24 @@
 
 import os
 import pickle
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import pytest
 
-from collectives._diagnostics.format import format_error
+from collectives.registry import current_world, set_process_world
+from fakehccl.adapters.registry import Host
+from fakehccl.adapters.serving import serve_frameworks
 from fakehccl.hccl.cluster import Cluster
 from fakehccl.hccl.limits import limits_of
-from fakehccl.hccl.state import on_cluster
+from fakehccl.hccl.state import place
+from fakehccl.jobs.outcome import Blame, Failure, choose
 from fakehccl.pytest_plugin import hypothesis
-from fakehccl.pytest_plugin.blame import Blame, blame_for
 from fakehccl.pytest_plugin.body import Body
 from fakehccl.pytest_plugin.marker import Job
 from fakehccl.pytest_plugin.mpi.processes import Processes
+from fakehccl.pytest_plugin.mpi.reports import note_time, time_of
 from fakehccl.runtime.compute_threads import one_compute_thread
 
 __tracebackhide__ = True
@@ -35,6 +39,7 @@ class MpiRunner:
     def __init__(self, processes: Processes, item: pytest.Function, job: Job) -> None:
         self._processes = processes
         self._cluster = Cluster.describe(job.size, None, job.chip)
+        self._serves_frameworks = job.engine == "process"
         self._members = processes.leading(job.size)
         self._shared_paths = _share_paths(processes, item)
         self._last_error: BaseException | None = None
@@ -45,10 +50,22 @@ class MpiRunner:
         with (
             one_compute_thread(),
             self._processes.new_world(self._members, limits_of(self._cluster)) as comm,
-            on_cluster(self._cluster),
             pytest.MonkeyPatch.context() as patch,
+            ExitStack() as stack,
         ):
-            return body.run(comm, patch, self._shared_paths)
+            world, host = current_world(), Host("mpi")
+            assert world is not None
+            stack.enter_context(set_process_world(place(world.name, world.factory, self._cluster)))
+            if self._serves_frameworks:  # as they are on process ranks
+                stack.enter_context(serve_frameworks(host))
+            try:
+                returned = body.run(comm, patch, self._shared_paths)
+                for callback in host.at_end:
+                    callback()
+            except BaseException as error:
+                note_time(error)
+                raise
+            return returned
 
     def run_property(self, test: hypothesis.Property) -> None:
         if self._processes.rank == 0:
@@ -106,25 +123,26 @@ class MpiRunner:
             raise
         except BaseException as error:
             own = self._last_error = error
-        summary = "" if own is None else format_error(own)
-        is_rejection = own is not None and hypothesis.is_rejection(own)
-        outcomes = self._processes.exchange(
-            "an example's end", (blame_for(own), summary, is_rejection)
-        )
-        culprit = max(range(len(outcomes)), key=lambda rank: outcomes[rank][0])
-        return own if culprit == self._processes.rank else _stand_in(culprit, *outcomes[culprit])
+        rank, mine = self._processes.rank, None
+        if own is not None:
+            mine = time_of(own, 0), Failure.of(rank, own), hypothesis.is_rejection(own)
+        ends = sorted(filter(None, self._processes.exchange("an example's end", mine)))
+        if not ends:
+            return None
+        shown = choose([failure for _, failure, _ in ends])
+        is_rejection = next(rejects for _, failure, rejects in ends if failure is shown)
+        return own if shown.rank == rank else _stand_in(shown, is_rejection)
 
 
-def _stand_in(rank: int, blame: Blame, summary: str, is_rejection: bool) -> BaseException | None:
-    """An exception that steers hypothesis as the one on `rank` would."""
+def _stand_in(failure: Failure, is_rejection: bool) -> BaseException:
+    """An exception that steers hypothesis as the one on another rank would."""
     from hypothesis.errors import UnsatisfiedAssumption
 
-    if blame == Blame.NONE:
-        return None
+    rank, blame, summary = failure.rank, failure.blame, failure.summary
     if is_rejection:
         return UnsatisfiedAssumption(summary)
     kind = pytest.skip.Exception if blame in (Blame.SKIP, Blame.EXIT) else AssertionError
-    error: BaseException = kind(f"rank {rank} raised {summary}")
+    error: BaseException = kind(f"rank {rank} {summary}")
     vars(error)["fakehccl_rank"] = rank
     return error
 

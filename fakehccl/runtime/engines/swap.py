@@ -1,13 +1,21 @@
-"""Gives each rank its own copy of state that the process holds only once."""
+"""Gives ranks that share a process their own copies of what it holds only once.
+
+Every piece is captured at every switch between ranks, so each is written to cost far less than
+the switch: that is why some read memory or private attributes in place of the public getters.
+"""
 
 import ctypes
+import os
 import random
 import warnings
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.random import mtrand
+
+from fakehccl.runtime.generators import Generator
 
 
 class ProcessState(ABC):
@@ -30,41 +38,58 @@ class ProcessState(ABC):
 
 
 class Swapper:
-    """Keeps each rank's copy of one `ProcessState`."""
+    """Keeps each rank's copies. A piece that is added later lies on top of the earlier ones."""
 
-    def __init__(self, state: ProcessState) -> None:
-        self.state = state
-        self._callers = self._installed = state.capture(None)
-        self._saved: dict[int | None, Any] = {None: self._callers}
-        self._holder: int | None = None
+    def __init__(self, holder: int | None) -> None:
+        self._holder = holder
+        self._pieces: list[tuple[ProcessState, dict[int | None, Any]]] = []
+
+    def add(self, state: ProcessState) -> None:
+        """The state as it is now is the caller's."""
+        saved: dict[int | None, Any] = {None: state.capture(None)}
+        self._pieces.append((state, saved))
+        if self._holder is not None:
+            saved[self._holder] = state.initial(self._holder, saved[None])
+            state.install(saved[self._holder])
 
     def switch_to(self, rank: int | None) -> None:
         """None stands for whoever called `run`."""
-        state, saved = self.state, self._saved
-        current = saved[self._holder] = state.capture(self._installed)
-        if rank not in saved:
-            assert rank is not None
-            saved[rank] = state.initial(rank, self._callers)
-        self._installed, self._holder = saved[rank], rank
-        if self._installed is not current:
-            state.install(self._installed)
+        holder, self._holder = self._holder, rank
+        for state, saved in reversed(self._pieces):
+            saved[holder] = state.capture(saved[holder])
+        for state, saved in self._pieces:
+            if rank is not None and rank not in saved:
+                saved[rank] = state.initial(rank, saved[None])
+            if saved[rank] is not saved[holder]:
+                state.install(saved[rank])
 
 
-class PythonRandom(ProcessState):
-    """The generator behind the functions of `random`."""
+class Environ(ProcessState):
+    """`os.environ`, and with it what C libraries and child processes see."""
 
-    def __init__(self) -> None:
-        self._generator: Any = random.random.__self__  # type: ignore[attr-defined]
-        # Its fields in C. getstate would cost a third as much as a thread switch.
-        header, whole = object.__basicsize__, random.Random.__mro__[1].__basicsize__
-        self._memory = (ctypes.c_char * (whole - header)).from_address(id(self._generator) + header)
+    def capture(self, installed: dict[bytes, bytes] | None) -> dict[bytes, bytes]:
+        current: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]
+        self._current = installed if installed == current else current.copy()
+        return self._current
 
-    def capture(self, installed: Any) -> Any:
-        raw = self._memory.raw, self._generator.gauss_next
-        return installed if installed and installed[0] == raw else (raw, random.getstate())
+    def install(self, saved: dict[bytes, bytes]) -> None:
+        for name in self._current.keys() - saved.keys():
+            del os.environb[name]
+        for name, value in saved.items() - self._current.items():
+            os.environb[name] = value
 
-    def install(self, saved: Any) -> None:
-        random.setstate(saved[1])
+
+class WorkingDirectory(ProcessState):
+    def capture(self, installed: str | None) -> str | None:
+        try:
+            current = os.getcwd()
+        except FileNotFoundError:  # the rank has deleted the folder that it is in
+            return None
+        return installed if installed == current else current
+
+    def install(self, saved: str | None) -> None:
+        if saved is not None and os.path.isdir(saved):
+            os.chdir(saved)
 
 
 class WarningFilters(ProcessState):
@@ -83,33 +108,75 @@ class WarningFilters(ProcessState):
         module._filters_mutated()
 
 
+class PythonRandom(ProcessState):
+    """The generator behind the functions of `random`."""
+
+    def __init__(self) -> None:
+        self._generator: Any = random.random.__self__  # type: ignore[attr-defined]
+        # Its fields in C: 624 words and a position, and no pointer.
+        header, whole = object.__basicsize__, random.Random.__mro__[1].__basicsize__
+        self._memory = (ctypes.c_char * (whole - header)).from_address(id(self._generator) + header)
+
+    def capture(self, installed: Any) -> Any:
+        return self._memory.raw, self._generator.gauss_next
+
+    def install(self, saved: Any) -> None:
+        self._memory.raw, self._generator.gauss_next = saved
+
+
 class _NumpyGenerator(NamedTuple):
     bits: np.random.BitGenerator
     state: Any
     raw: bytes | None
-    """The generator's memory, if that alone shows whether the state has changed."""
+    """The generator's memory, if that is the whole of its state."""
 
 
 class NumpyRandom(ProcessState):
     """The generator behind the functions of `np.random`."""
 
+    def __init__(self) -> None:
+        self._bits = bits = mtrand.get_bit_generator()
+        size = 625 * 4 if type(bits) is np.random.MT19937 else 0  # 624 words and a position
+        self._memory = (ctypes.c_char * size).from_address(bits.ctypes.state_address)
+
     def capture(self, installed: _NumpyGenerator | None) -> _NumpyGenerator:
         bits = mtrand.get_bit_generator()
-        # get_state costs more than a thread switch, and most ranks draw nothing between calls.
-        raw = _raw_state(bits)
-        if installed is not None and installed.bits is bits and raw and raw == installed.raw:
-            return installed
-        state = np.random.get_state(legacy=False)
-        # Drawing a cached Gaussian changes the state but not the generator's memory.
-        return _NumpyGenerator(bits, state, None if state["has_gauss"] else raw)
+        raw = self._memory.raw if bits is self._bits else None
+        if installed is None or not raw or raw != installed.raw:
+            state = np.random.get_state(legacy=False)
+            # A cached Gaussian is part of the state, but not of the generator's memory.
+            installed = _NumpyGenerator(bits, state, None if state["has_gauss"] else raw)
+        self._current = installed
+        return installed
 
     def install(self, saved: _NumpyGenerator) -> None:
+        if saved.raw and self._current.raw:
+            self._memory.raw = saved.raw
+            return
         if mtrand.get_bit_generator() is not saved.bits:
             mtrand.set_bit_generator(saved.bits)
         np.random.set_state(saved.state)
 
 
-def _raw_state(bits: np.random.BitGenerator) -> bytes | None:
-    if type(bits) is not np.random.MT19937:
-        return None
-    return ctypes.string_at(bits.ctypes.state_address, 625 * 4)  # 624 words and a position
+class FrameworkRandom(ProcessState):
+    """A framework's global generator."""
+
+    def __init__(self, generator: Generator, seed_of: Callable[[int], int] | None) -> None:
+        """Without `seed_of`, ranks start from the caller's state."""
+        self._generator, self._seed_of = generator, seed_of
+
+    def capture(self, installed: Any) -> Any:
+        return self._generator.get_state()
+
+    def install(self, saved: Any) -> None:
+        self._generator.set_state(saved)
+
+    def initial(self, rank: int, callers: Any) -> Any:
+        if self._seed_of is None:
+            return callers
+        self._generator.seed(self._seed_of(rank))
+        return self._generator.get_state()
+
+
+OF_A_THREAD = (Environ, WorkingDirectory, WarningFilters, PythonRandom, NumpyRandom)
+"""Greenlets share these, as swapping them would cost more than a switch."""

@@ -1,0 +1,56 @@
+"""Serves every backend that a program asks torch.distributed for."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch.distributed as dist
+
+import collectives
+from collectives.adapters.torch import private
+from collectives.adapters.torch.group import NAME
+from collectives.adapters.torch.store import open_store
+
+__tracebackhide__ = True
+
+_monitored_barrier = private.Name("torch.distributed", "monitored_barrier")
+
+
+@contextmanager
+def replacing_backends(on_replacing: Callable[[str], None]) -> Iterator[None]:
+    """Make every group as "hccl"."""
+    # Every way to make a group ends in these functions, whatever name it was imported under.
+    with (
+        private.create_group.replaced(_as_hccl(private.create_group.get(), on_replacing)),
+        private.rendezvous.replaced(_rendezvous),
+        private.nccl_timeout.replaced(dist.default_pg_timeout),
+        _monitored_barrier.replaced(_plain_barrier),
+    ):
+        yield
+
+
+def _rendezvous(url: str, rank: int, size: int, **options: Any) -> Iterator[tuple[Any, int, int]]:
+    """No address is used: the ranks can already reach each other."""
+    world = collectives.init()
+    shared = open_store(world)
+    yield shared, world.rank if rank == -1 else rank, world.size if size == -1 else size
+
+
+def _as_hccl(create: Callable[..., Any], on_replacing: Callable[[str], None]) -> Callable[..., Any]:
+    def create_hccl(
+        size: int, rank: int, members: list[int], asked: str, shared: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        if asked == "fake":  # the program wants torch's own stand-in
+            return create(size, rank, members, asked, shared, *args, **kwargs)
+        if asked != NAME:
+            on_replacing(asked)
+        if size == -1:  # torch leaves the rendezvous of "mpi" to MPI
+            shared, rank, size = next(_rendezvous("", -1, -1))
+        return create(size, rank, members, dist.Backend(NAME), shared, *args, **kwargs)
+
+    return create_hccl
+
+
+def _plain_barrier(group: Any = None, timeout: object = None, wait_all_ranks: bool = False) -> None:
+    """Torch keeps `monitored_barrier` for gloo. Any barrier of ours names absent ranks."""
+    dist.barrier(group)

@@ -1,0 +1,1 @@
+"""Runs a function on emulated ranks, for `fakehccl.run` and for tests."""

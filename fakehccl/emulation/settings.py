@@ -1,0 +1,73 @@
+"""What a run was asked for, checked."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from collectives import Trace
+from collectives._calls.arguments import as_integer
+from collectives._calls.hooks import Watcher
+from collectives._trace.trace import as_watchers
+from fakehccl.faults import Fault, Injector
+from fakehccl.hccl.cluster import Cluster, TableLike, as_table
+
+__tracebackhide__ = True
+
+MOST_RANKS = {"thread": 4096, "greenlet": 65_536, "process": 4096}
+"""By engine."""
+
+
+class Settings:
+    def __init__(
+        self,
+        size: int | None,
+        *,
+        engine: str,
+        seed: int | None = None,
+        trace: Trace | None = None,
+        rank_table: TableLike | None = None,
+        chip: str | None = None,
+        faults: Iterable[Fault] = (),
+    ) -> None:
+        self.cluster = as_cluster(size, rank_table, chip)
+        self.size = size = self.cluster.size
+        self.engine = check_engine(engine)
+        if size > MOST_RANKS[engine]:
+            kind = "threads" if engine == "thread" else "processes"
+            raise ValueError(
+                f"size={size} is past the limit of {MOST_RANKS[engine]:,} {kind}; "
+                "use engine='greenlet'"
+            )
+        self.seed = None if seed is None else as_integer(seed, "seed")
+        self.trace = trace
+        self.injector = Injector(faults, size) if faults else None
+        self.watchers: list[Watcher] = [self.injector] if self.injector else []
+        """In the order in which they see a call. One that refuses it hides it from the rest."""
+        self.watchers += as_watchers(trace, *range(size))
+
+
+def check_engine(engine: object) -> str:
+    if not isinstance(engine, str) or engine not in MOST_RANKS:
+        raise ValueError(f"engine={engine!r} is unknown; use 'thread' or 'greenlet' or 'process'")
+    return engine
+
+
+def check_program(fn: object, args: object) -> None:
+    if not callable(fn):
+        raise TypeError(f"fn={fn!r} cannot be called; pass a function that takes a communicator")
+    if not isinstance(args, tuple | list):
+        raise TypeError(f"args is a {type(args).__name__}; pass a tuple, such as args=(x,)")
+
+
+def as_size(size: object) -> int:
+    if size is None:
+        raise TypeError("size is missing; pass the number of ranks, or a rank_table")
+    count, most = as_integer(size, "size"), max(MOST_RANKS.values())
+    if not 1 <= count <= most:
+        raise ValueError(f"size={count} is out of range; use 1 to {most:,} ranks")
+    return count
+
+
+def as_cluster(size: object, rank_table: TableLike | None, chip: str | None) -> Cluster:
+    table = as_table(rank_table)
+    return Cluster.describe(as_size(table.size if table and size is None else size), table, chip)

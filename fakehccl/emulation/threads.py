@@ -1,0 +1,94 @@
+"""Runs a function on ranks that share this process: threads or greenlets."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, nullcontext
+from typing import Any
+
+from collectives import Communicator, init
+from collectives._diagnostics.callsite import hide_packages
+from collectives.registry import ambient_world
+from fakehccl.adapters.imports import for_each_framework
+from fakehccl.adapters.registry import Adapter, hidden_packages
+from fakehccl.emulation.results import Results
+from fakehccl.emulation.settings import Settings
+from fakehccl.hccl.state import place_emulated
+from fakehccl.jobs.outcome import Failure
+from fakehccl.runtime.backend import FakeBackend
+from fakehccl.runtime.compute_threads import limit_for_new_thread, one_compute_thread
+from fakehccl.runtime.engines import swap
+from fakehccl.runtime.engines.base import Interrupt, Stopped
+from fakehccl.runtime.engines.greenlet import GreenletEngine
+from fakehccl.runtime.engines.thread import ThreadEngine
+from fakehccl.runtime.generators import NUMPY, PYTHON, Generator, rank_seed
+from fakehccl.runtime.rank import Rank
+from fakehccl.runtime.world import World
+
+__tracebackhide__ = True
+
+hide_packages(*hidden_packages())
+
+
+def run_in_this_process(
+    settings: Settings,
+    program: Callable[[Communicator], Any],
+    states: Iterable[swap.ProcessState] = (),
+) -> Results:
+    """Only an interrupt is raised. Each rank gets its own of `states`, too."""
+    return _Run(settings, program).run(states)
+
+
+class _Run:
+    def __init__(self, settings: Settings, program: Callable[[Communicator], Any]) -> None:
+        self._settings, self._program = settings, program
+        self._is_threaded = settings.engine == "thread"
+        engine = ThreadEngine() if self._is_threaded else GreenletEngine()
+        self._world = World(settings.size, engine, settings.seed)
+        self._values: list[Any] = [None] * settings.size
+        self._unseeded: list[Generator] = []
+
+    def run(self, states: Iterable[swap.ProcessState]) -> Results:
+        world, injector = self._world, self._settings.injector
+        if injector is not None:
+            injector.on_crash = lambda rank, *details: world.ranks[rank].fail(*details)
+        if self._is_threaded:
+            self._unseeded += (each for each in (PYTHON, NUMPY) if each.is_unseeded())
+            for kind in swap.OF_A_THREAD:
+                world.scheduler.isolate(kind())
+        with ExitStack() as self._guards, for_each_framework(self._guard), one_compute_thread():
+            for state in states:
+                world.scheduler.isolate(state)
+            world.run(self._main)
+        errors = {rank.index: rank.error for rank in world.failed if rank.error is not None}
+        failures = [Failure.of(*failed) for failed in errors.items()]
+        misses = injector.misses(range(len(world.ranks))) if injector else []
+        return Results(self._settings, self._values, failures, errors, misses)
+
+    def _guard(self, adapter: Adapter) -> None:
+        """This may be called on a rank, which is then the first to have imported the framework."""
+        hooks = adapter.hooks()
+        self._guards.enter_context(hooks.refuse_threads())
+        if self._is_threaded and (generator := hooks.generator) is not None:
+            running = self._world.scheduler.running
+            if running is not None:
+                generator.note_origin()
+            seed, is_unseeded = self._settings.seed, generator.is_unseeded()
+            start = (lambda rank: rank_seed(seed, rank)) if is_unseeded else None
+            self._world.scheduler.isolate(swap.FrameworkRandom(generator, start))
+
+    def _main(self, rank: Rank) -> None:
+        world, settings = self._world, self._settings
+        backend = FakeBackend(world, world.channel, rank.index)
+        ambient_world.set(place_emulated(backend, settings.cluster, settings.watchers))
+        for generator in self._unseeded:
+            generator.seed(rank_seed(settings.seed, rank.index))
+        try:
+            with limit_for_new_thread() if self._is_threaded else nullcontext():
+                self._values[rank.index] = self._program(init())
+            rank.check_for_leaks()
+        except (KeyboardInterrupt, Interrupt, Stopped):
+            raise
+        except BaseException as error:
+            if not world.scheduler.engine.is_stopping:
+                rank.fail(error)

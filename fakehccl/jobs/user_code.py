@@ -1,0 +1,41 @@
+"""Tells the user's own code from the standard library and from installed packages."""
+
+import os
+import site
+import sys
+import sysconfig
+from pathlib import Path
+
+import collectives
+import fakehccl
+
+
+class UserCode:
+    """A project that is installed in editable mode is the user's own."""
+
+    def __init__(self, *own: str) -> None:
+        """`own` are files and folders that count as the user's wherever they are."""
+        self._own = tuple(map(_as_prefix, own))
+        folders = [
+            sysconfig.get_path("stdlib"),
+            sysconfig.get_path("scripts"),
+            *site.getsitepackages(),
+            site.getusersitepackages(),
+            *collectives.__path__,
+            *fakehccl.__path__,
+            # `pip install --target` leaves these beside what it installs.
+            *(folder for folder in sys.path if any(Path(folder).glob("*.dist-info"))),
+        ]
+        self._libraries = tuple(map(_as_prefix, folders))
+        self._verdicts: dict[str, bool] = {}
+
+    def includes(self, path: str) -> bool:
+        if path not in self._verdicts:
+            prefix = _as_prefix(path)
+            is_library = path.startswith("<") or prefix.startswith(self._libraries)
+            self._verdicts[path] = prefix.startswith(self._own) or not is_library
+        return self._verdicts[path]
+
+
+def _as_prefix(path: str) -> str:
+    return os.path.join(os.path.abspath(path), "")

@@ -1,0 +1,1 @@
+"""`--backend mpi`: the launcher's side, and each rank's."""

@@ -1,0 +1,51 @@
+"""A greenlet for each rank."""
+
+from __future__ import annotations
+
+import contextvars
+from collections.abc import Callable
+from contextlib import suppress
+
+import numpy as np
+from greenlet import getcurrent, greenlet
+
+from collectives._diagnostics.deadlock import Elsewhere
+from fakehccl.runtime.engines.base import Engine, Stopped, describe_frames
+
+__tracebackhide__ = True
+
+
+class GreenletEngine(Engine):
+    """All switches go through the caller's greenlet, so that stacks stay flat."""
+
+    def run(self, body: Callable[[int], None], advance: Callable[[], int | None]) -> None:
+        self._hub = getcurrent()
+        self._greenlets: dict[int, greenlet] = {}
+        greenlets, context = self._greenlets, contextvars.copy_context()
+        with np.errstate(**np.geterr()):  # before numpy 2, ranks share the caller's
+            while (task := advance()) is not None:
+                if task in greenlets:
+                    greenlets[task].switch()
+                else:
+                    greenlets[task] = greenlet(body)
+                    greenlets[task].gr_context = context.copy()
+                    greenlets[task].switch(task)
+
+    def suspend(self, task: int) -> None:
+        if self.is_stopping:
+            raise Stopped
+        self._hub.switch()
+
+    def is_on_stack_of(self, task: int) -> bool:
+        return self._greenlets[task] is getcurrent()
+
+    def locate(self, ranks: set[int], running: int | None) -> dict[int, Elsewhere]:
+        frames = {rank: g.gr_frame for rank, g in self._greenlets.items() if g.gr_frame is not None}
+        return describe_frames(frames, ranks, running)
+
+    def unwind(self, running: int | None, switch_to: Callable[[int], None]) -> None:
+        for task, stack in sorted(self._greenlets.items()):
+            if not stack.dead:
+                switch_to(task)
+                with suppress(Stopped):
+                    stack.throw(Stopped)

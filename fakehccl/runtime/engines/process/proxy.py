@@ -1,0 +1,121 @@
+"""The supervisor's end of one process rank: makes the calls that the rank asks for."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from collectives._calls.arrays import Array
+from collectives._diagnostics.callsite import Site
+from collectives.backend import Work
+from collectives.call import Call
+from fakehccl.runtime.backend import FakeBackend
+from fakehccl.runtime.engines.process.memory import SharedMemory
+from fakehccl.runtime.world import World
+
+__tracebackhide__ = True
+
+_Known = int | tuple[int, Call]
+_Buffer = tuple[Any, int, int | bytes] | None
+
+REQUESTS = frozenset(
+    {"run", "start", "start_unanswered", "wait", "poll", "refuse", "split", "subgroup"}
+    | {"name", "store", "store_wait", "check_for_leaks"}
+)
+"""The methods of `Proxy` that a rank may ask for."""
+
+
+class Proxy:
+    def __init__(self, world: World, index: int, memory: SharedMemory) -> None:
+        self.rank = world.ranks[index]
+        self._memory = memory
+        self._groups = {0: FakeBackend(world, world.channel, index)}
+        self._store = self._groups[0]._store()
+        self._calls: dict[int, Call] = {}
+        self._works: dict[int, tuple[Work[Any], Array | None] | Exception] = {}
+        self.name = self._groups[0]._name_job
+        self.check_for_leaks = self.rank.check_for_leaks
+        self.store = self._store.ask
+
+    def resolve(self, group: int, known: _Known) -> Call:
+        """Call this as requests arrive: a later one may give a number to another call."""
+        if isinstance(known, int):
+            return self._calls[known]
+        number, call = known
+        # Each rank has sent its own copy, which for all of them would take quadratic memory.
+        object.__setattr__(call, "world_ranks", self._groups[group].world_ranks)
+        self._calls[number] = call
+        return call
+
+    def run(self, group: int, call: Call, data: _Buffer, out: _Buffer) -> bytes | None:
+        target = self._array(out)
+        self._groups[group].run(call, self._array(data), target)
+        return _contents(target)
+
+    def start(self, group: int, call: Call, data: _Buffer, out: _Buffer, number: int) -> None:
+        target = self._array(out)
+        self._works[number] = self._groups[group].start(call, self._array(data), target), target
+
+    def start_unanswered(
+        self, group: int, call: Call, data: _Buffer, out: _Buffer, number: int
+    ) -> None:
+        try:
+            self.start(group, call, data, out, number)
+        except Exception as error:
+            self._works[number] = error
+
+    def wait(self, number: int) -> bytes | None:
+        found = self._works[number]
+        try:
+            if isinstance(found, Exception):
+                raise found
+            found[0].wait()
+        finally:
+            del self._works[number]
+        return _contents(found[1])
+
+    def poll(self, number: int) -> bool:
+        found = self._works.get(number)  # another thread may just have waited for it
+        return not isinstance(found, tuple) or found[0].done()
+
+    def refuse(self, group: int, call: Call) -> None:
+        self._groups[group].refuse(call)
+
+    def split(
+        self, group: int, call: Call, number: int, released: list[int], color: int | None, key: int
+    ) -> tuple[int, tuple[int, ...]] | None:
+        made = self._groups[group].split(call, color, key)
+        return self._keep(made, number, released)
+
+    def subgroup(
+        self, group: int, call: Call, number: int, released: list[int]
+    ) -> tuple[int, tuple[int, ...]] | None:
+        return self._keep(self._groups[group].subgroup(call), number, released)
+
+    def store_wait(self, keys: Sequence[str], site: Site) -> None:
+        self._store.wait(keys, site)
+
+    def _keep(
+        self, made: FakeBackend | None, number: int, released: list[int]
+    ) -> tuple[int, tuple[int, ...]] | None:
+        for old in released:
+            del self._groups[old]
+        if made is None:
+            return None
+        self._groups[number] = made
+        return made.rank, made.world_ranks
+
+    def _array(self, buffer: _Buffer) -> Array | None:
+        if buffer is None:
+            return None
+        dtype, count, place = buffer
+        if isinstance(place, int):
+            return self._memory.view(place, count, np.dtype(dtype))
+        return np.frombuffer(place, dtype) if place else np.empty(count, dtype)
+
+
+def _contents(out: Array | None) -> bytes | None:
+    """What travels back in the answer. The rank reads shared memory itself."""
+    return out.tobytes() if out is not None and out.base is None else None

@@ -1,0 +1,112 @@
+"""A thread for each rank."""
+
+from __future__ import annotations
+
+import contextvars
+import ctypes
+import sys
+import threading
+from collections.abc import Callable
+from types import FrameType
+
+import numpy as np
+
+from collectives._diagnostics.deadlock import Elsewhere
+from fakehccl.runtime.engines.base import Engine, Stopped, describe_frames
+from fakehccl.runtime.timeouts import SECONDS_TO_UNWIND
+
+__tracebackhide__ = True
+
+
+class ThreadEngine(Engine):
+    """Each thread sleeps on a lock of its own, which its predecessor releases."""
+
+    def run(self, body: Callable[[int], None], advance: Callable[[], int | None]) -> None:
+        self._body, self._advance = body, advance
+        self._context = contextvars.copy_context()
+        self._threads: dict[int, threading.Thread] = {}
+        self._batons: dict[int, threading.Lock] = {}
+        self._errstate = np.geterr()  # a thread-local before numpy 2
+        self._all_done = threading.Event()
+        self._broken: BaseException | None = None
+        self._pass_on()
+        self._all_done.wait()
+        if self._broken is not None:
+            raise self._broken
+        for thread in self._threads.values():
+            thread.join()
+
+    def _pass_on(self, running: int | None = None) -> bool:
+        """Wake whoever is next. False if that is the rank already running."""
+        rank = self._advance()
+        if rank is None:
+            self._all_done.set()
+        elif rank == running:
+            return False
+        elif rank in self._batons:
+            self._batons[rank].release()
+        else:
+            self._start(rank)
+        return True
+
+    def _start(self, rank: int) -> None:
+        self._batons[rank] = threading.Lock()
+        self._batons[rank].acquire()
+        thread = threading.Thread(
+            target=self._context.copy().run,
+            args=(self._main, rank),
+            name=f"rank {rank}",
+            daemon=True,
+        )
+        self._threads[rank] = thread
+        try:
+            thread.start()
+        except RuntimeError as error:
+            del self._threads[rank]
+            error.add_note(f"The system gave no thread for rank {rank}; use engine='greenlet'.")
+            self._broken = error
+            self._all_done.set()
+
+    def _main(self, rank: int) -> None:
+        try:
+            np.seterr(**self._errstate)
+            self._body(rank)
+            if not self.is_stopping:
+                self._pass_on()
+        except Stopped:
+            pass
+        except BaseException as error:  # an interrupt, which ends the whole run
+            self._broken = error
+            self._all_done.set()
+
+    def suspend(self, task: int) -> None:
+        if not self.is_stopping and self._pass_on(task):
+            self._batons[task].acquire()
+        if self.is_stopping:
+            raise Stopped
+
+    def is_on_stack_of(self, task: int) -> bool:
+        return self._threads[task].ident == threading.get_ident()
+
+    def locate(self, ranks: set[int], running: int | None) -> dict[int, Elsewhere]:
+        return describe_frames(self._frames(), ranks, running)
+
+    def unwind(self, running: int | None, switch_to: Callable[[int], None]) -> None:
+        for rank in sorted(self._frames(), key=lambda rank: (rank != running, rank)):
+            switch_to(rank)
+            self._unwind(rank)
+
+    def _frames(self) -> dict[int, FrameType]:
+        frames = sys._current_frames()
+        threads = list(self._threads.items())
+        return {rank: frames[t.ident] for rank, t in threads if t.is_alive() and t.ident in frames}
+
+    def _unwind(self, rank: int) -> None:
+        thread, baton = self._threads[rank], self._batons[rank]
+        if baton.locked():
+            baton.release()
+        thread.join(SECONDS_TO_UNWIND / 10)
+        if thread.is_alive():  # it is not in a call, so it must be interrupted
+            ident = ctypes.c_ulong(thread.ident or 0)
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(ident, ctypes.py_object(Stopped))
+            thread.join(SECONDS_TO_UNWIND)

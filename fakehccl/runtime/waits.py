@@ -1,0 +1,146 @@
+"""What the tasks of one run wait for, and how their waits end when none of them can."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from collectives._diagnostics.callsite import Site
+from collectives._diagnostics.deadlock import Blocked, Elsewhere, Standing
+from collectives.errors import CollectiveError, DeadlockError, PeerLostError
+from fakehccl.runtime.matching import Post
+from fakehccl.runtime.scheduler import Scheduler
+
+__tracebackhide__ = True
+
+# Polling cannot be told from waiting, so this many polls in which no rank makes a call count as it.
+MOST_IDLE_POLLS = 100_000
+# In a large world, a few polls by each rank between pieces of its work would add up to that.
+FEWEST_IDLE_POLLS_EACH = 1000
+
+
+class Condition(NamedTuple):
+    """Something other than a call that a task waits for."""
+
+    rank: int
+    holds: Callable[[], bool]
+    doing: str
+    site: Site
+
+
+class Waits:
+    """Everything here is by task."""
+
+    def __init__(self, scheduler: Scheduler, diagnose: Callable[[], DeadlockError]) -> None:
+        self.scheduler = scheduler
+        self.awaited: dict[int, Post] = {}
+        self.idle_polls = 0
+        self.lost: dict[int, None] = {}
+        """The ranks whose failures were their own, not caused by a peer's."""
+        self.dead: dict[int, None] = {}
+        """Those, and the ranks that they took along, in the order in which they failed."""
+        self.has_ended = False
+        self._diagnose = diagnose
+        self._polled: dict[int, Post] = {}
+        self._conditions: dict[int, Condition] = {}
+        self._verdicts: dict[int, BaseException] = {}
+
+    def wait_until(self, task: int, condition: Condition) -> None:
+        while not condition.holds():
+            self._conditions[task] = condition
+            self.scheduler.block(task)
+            if task in self._verdicts:
+                raise self._verdicts.pop(task)
+
+    def end_conditions(self, rank: int, error: BaseException) -> None:
+        """Raise `error` in the tasks of `rank` that wait for a condition."""
+        for task in [task for task, found in self._conditions.items() if found.rank == rank]:
+            self._end_condition(task, error)
+
+    def poll(self, task: int, post: Post) -> None:
+        """Let the others run once."""
+        if self.idle_polls == 0:
+            self._polled.clear()
+        self.idle_polls += 1
+        self._polled[task] = post
+        limit = max(MOST_IDLE_POLLS, FEWEST_IDLE_POLLS_EACH * len(self._polled))
+        if not self._wake_satisfied() and self.idle_polls >= limit:
+            if self.scheduler.engine.has_absent_tasks():
+                self.idle_polls = 0
+            else:
+                self._declare_deadlock()
+        self.scheduler.pause(task)
+
+    def pause(self, task: int) -> None:
+        """Let the others run once, for a task that waits for something we cannot see."""
+        self._wake_satisfied()
+        self.scheduler.pause(task)
+
+    def on_stall(self) -> None:
+        """No task is ready, and some rank is unfinished."""
+        self.forget_polls()
+        if not self._wake_satisfied() and not self.scheduler.engine.wait_for_absent_tasks():
+            self._declare_deadlock()
+
+    def forget_polls(self) -> None:
+        self._polled.clear()
+
+    def standings(self) -> dict[int, Standing]:
+        """Of the ranks that wait. One with several tasks is shown by the first."""
+        found: list[tuple[int, int, Standing]] = []
+        absent: dict[object, tuple[int, ...]] = {}
+        for task, post in self._stuck():
+            is_world = post.channel.is_world or post.call.kind == "group"
+            blocked = Blocked(post.call, _needs(post, absent), is_world)
+            found.append((task, post.owner.index, blocked))
+        for task, condition in self._conditions.items():
+            found.append((task, condition.rank, Elsewhere(condition.doing, condition.site)))
+        found.sort(key=lambda entry: entry[0], reverse=True)
+        return {rank: standing for _, rank, standing in found}
+
+    def _stuck(self) -> Iterator[tuple[int, Post]]:
+        posts = self._polled | self.awaited
+        return ((task, posts[task]) for task in sorted(posts) if not posts[task].is_done)
+
+    def _wake_satisfied(self) -> bool:
+        satisfied = [task for task, condition in self._conditions.items() if condition.holds()]
+        for task in satisfied:
+            del self._conditions[task]
+            self.scheduler.wake(task)
+        return bool(satisfied)
+
+    def _declare_deadlock(self) -> None:
+        self.idle_polls = 0
+        error, stuck = self._diagnose(), dict(self._stuck())
+        for task in sorted({*stuck, *self._conditions}):
+            if task in stuck:
+                stuck[task].finish(error)
+            else:
+                self._end_condition(task, self._verdict(self._conditions[task], error))
+        # Before anybody runs: a rank that catches the error must not meet a call that has failed.
+        for post in stuck.values():
+            post.owner.leave(post.channel, post.rank, error)
+
+    def _verdict(self, condition: Condition, deadlock: DeadlockError) -> CollectiveError:
+        if not self.lost:
+            return DeadlockError(*deadlock.args)
+        first = next(iter(self.lost))
+        text = f"rank {first} has failed while rank {condition.rank} {condition.doing}"
+        return PeerLostError(text, self.lost)
+
+    def _end_condition(self, task: int, error: BaseException) -> None:
+        del self._conditions[task]
+        self._verdicts[task] = error
+        self.scheduler.wake(task)
+
+
+def _needs(post: Post, absent: dict[object, tuple[int, ...]]) -> tuple[int, ...]:
+    """The world ranks that a call waits for. `absent` keeps one answer for each meeting."""
+    members, meeting = post.channel.world_ranks, post.meeting
+    if meeting is None:
+        peer = post.call.src if post.call.dst is None else post.call.dst
+        assert peer is not None
+        return (members[peer],)
+    if meeting not in absent:
+        absent[meeting] = tuple(w for rank, w in enumerate(members) if not meeting.has(rank))
+    return absent[meeting]
