@@ -60,6 +60,7 @@ class FakeBackend(Backend):
             for rank, index in enumerate(channel.world_ranks):
                 self._world.ranks[index].join(channel, rank)
         rank = members.index(self.rank)
+        channel.made_at[rank] = call.site
         try:
             # The first call on the new channel, so it works even if the parent is broken.
             owner.run(channel, rank, call, None, None)

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any, Protocol
 
+from collectives._diagnostics.callsite import Site
 from collectives._diagnostics.deadlock import Failed, Reason
 from collectives._diagnostics.mismatch import compare_collectives, compare_messages
 from collectives.backend import Work
@@ -101,6 +102,8 @@ class Channel:
 
     def __init__(self, world_ranks: tuple[int, ...], *, is_world: bool = False) -> None:
         self.world_ranks = world_ranks
+        self.made_at: dict[int, Site] = {}
+        """Where each member asked for this group."""
         self.is_world = is_world
         self.gone: dict[int, Reason] = {}
         """The members that take no further part, and why."""
@@ -201,6 +204,7 @@ class Channel:
             channel = Channel(tuple(post.owner.index for post in members))
             for rank, post in enumerate(members):
                 post.out = channel, rank
+                channel.made_at[rank] = post.call.site
                 post.owner.join(channel, rank)
 
     def _post_message(self, post: Post, peer: int, wanted: str) -> None:

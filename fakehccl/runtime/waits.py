@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from collectives._diagnostics.callsite import Site
+from collectives._diagnostics.callsite import NOWHERE, Site
 from collectives._diagnostics.deadlock import Blocked, Elsewhere, Standing
 from collectives.errors import CollectiveError, DeadlockError, PeerLostError
 from fakehccl.runtime.matching import Post
@@ -91,7 +91,8 @@ class Waits:
         absent: dict[object, tuple[int, ...]] = {}
         for task, post in self._stuck():
             is_world = post.channel.is_world or post.call.kind == "group"
-            blocked = Blocked(post.call, _needs(post, absent), is_world)
+            made_at = post.channel.made_at.get(post.rank, NOWHERE)
+            blocked = Blocked(post.call, _needs(post, absent), is_world, post.channel, made_at)
             found.append((task, post.owner.index, blocked))
         for task, condition in self._conditions.items():
             found.append((task, condition.rank, Elsewhere(condition.doing, condition.site)))

@@ -87,14 +87,21 @@ def test_overlapping_collectives_fail_the_rank_with_both_lines(outcomes):
 
 @program
 def late_thread(comm, flag):
-    sender = threading.Timer(1, comm.send, [comm.rank, (comm.rank + 1) % 3])
+    def compute_then_send():
+        until = time.monotonic() + (4 if comm.rank == 0 else 0)  # past the quiet time
+        while time.monotonic() < until:
+            pass
+        comm.send(comm.rank, (comm.rank + 1) % 3)
+
+    sender = threading.Timer(0.5, compute_then_send)
     sender.start()
     got = int(comm.recv((comm.rank - 1) % 3, like=0))
+    comm.barrier()
     sender.join()
     return got
 
 
-def test_a_thread_that_is_about_to_send_is_no_deadlock(outcomes):
+def test_a_thread_that_sleeps_and_computes_before_it_sends_is_no_deadlock(outcomes):
     assert outcomes["late_thread"] == [2, 0, 1]
 
 
@@ -129,21 +136,6 @@ def send_then_poll_for_a_file(comm, flag):
 
 def test_a_pending_call_moves_while_the_program_is_outside_any_call(outcomes):
     assert outcomes["send_then_poll_for_a_file"] == [None, True, None]
-
-
-@program
-def lookalike_groups(comm, flag):
-    first = comm.group(range(3))
-    second = comm.group(range(3))
-    (second if comm.rank else first).barrier()
-
-
-def test_groups_with_the_same_members_are_told_apart(outcomes):
-    line = lookalike_groups.__code__.co_firstlineno + 2
-    rows = str(outcomes["lookalike_groups"][0]).splitlines()[1:3]
-    for row, label, made in zip(rows, "AB", (line, line + 1), strict=True):
-        assert f"in group {label} of ranks 0-2 (made at " in row
-        assert f".py:{made}), waiting" in row
 
 
 @program

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import itertools
 
 import numpy as np
 import pytest
@@ -15,7 +16,7 @@ from tests.programs.test_mutation import check_outcomes, draw, run_part
 
 pytestmark = pytest.mark.launches_mpi
 
-ENGINES = ["thread", "greenlet"]
+ENGINES = ["thread", "greenlet", "process"]
 RIGHT_SEEDS = range(100, 112)
 FAULTY_SEEDS = range(100, 102)
 
@@ -41,8 +42,9 @@ def run_right(comm, seed):
 def everywhere(jobs, size):
     """For each job, its ranks' outcomes by where it ran. Each engine has another schedule."""
     found = {name: {"mpi": ranks} for name, ranks in outcomes_on_mpi(jobs, size).items()}
+    seeds = itertools.count(1)
     for name, (program, args) in jobs.items():
-        for seed, engine in enumerate(ENGINES, args[-1]):
+        for engine, seed in zip(ENGINES, seeds, strict=False):
             found[name][engine] = outcomes_on_fake(program, size, args, engine=engine, seed=seed)
     return found
 
@@ -75,3 +77,18 @@ def test_faulty_programs_get_equal_verdicts(size):
             check_outcomes(mutant, outcomes, f"{name}, on {place}")
         verdicts = {place: verdict(outcomes) for place, outcomes in places.items()}
         assert verdicts == dict.fromkeys(places, verdicts["mpi"]), name
+
+
+def lookalike_groups(comm):
+    first = comm.group(range(comm.size))
+    second = comm.split(0)
+    (second if comm.rank else first).barrier()
+
+
+def test_a_deadlock_report_tells_apart_groups_with_the_same_members():
+    line = lookalike_groups.__code__.co_firstlineno + 1
+    for place, errors in everywhere({"job": (lookalike_groups, ())}, 3)["job"].items():
+        rows = str(errors[0]).splitlines()[1:3]
+        for row, label, made in zip(rows, "AB", (line, line + 1), strict=True):
+            assert f"in group {label} of ranks 0-2 (made at " in row, place
+            assert f".py:{made}), waiting" in row, place

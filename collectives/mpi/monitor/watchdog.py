@@ -3,7 +3,8 @@
 A rank that has waited for a moment reports to the job's first rank, and takes the report back when
 it goes on. A rank with one thread can do nothing while it waits, so a verdict on such reports is
 exact. Another thread might yet make the missing call, and nothing can tell whether it will. So a
-rank with several threads reports only after none has begun or ended a call for some seconds.
+rank with several threads reports only after some seconds in which none has begun or ended a call,
+or used the CPU.
 """
 
 import threading
@@ -14,6 +15,7 @@ from typing import NamedTuple, Protocol
 from collectives._diagnostics.deadlock import Failed, Reason, Returned
 from collectives.mpi.channel import MpiChannel
 from collectives.mpi.monitor import messages
+from collectives.mpi.monitor.activity import ThreadActivity
 from collectives.mpi.monitor.deadlock import find_deadlock, timeout_error
 from collectives.mpi.monitor.mailbox import Mailbox
 from collectives.mpi.monitor.messages import AwaitedCall, AwaitedKeys, RankStatus
@@ -22,6 +24,8 @@ from collectives.mpi.progress import has_other_threads
 
 _SECONDS_BEFORE_REPORTING = 0.2
 _QUIET_SECONDS_WITH_THREADS = 3.0
+# A thread may spin for ever, so its work puts off a report only this long.
+_MOST_SECONDS_OF_WORK = 60.0
 _SECONDS_FOR_ROLL_CALL = 1.0
 
 
@@ -64,6 +68,7 @@ class Watchdog:
         self._mailbox, self._channels, self._store = mailbox, channels, store
         self._judge = mailbox.world_ranks[0]
         self._threads: dict[int, _Watched] = {}
+        self._activity = ThreadActivity()
         self._reported: dict[object, Wait] = {}
         """By obstacle, the waits that the judge knows of."""
         self._roll_call_ends: dict[int, float] = {}
@@ -78,9 +83,10 @@ class Watchdog:
             self.quiet_since = now
             self._take_back_report()
         if is_blocked and waited > _SECONDS_BEFORE_REPORTING:
-            is_quiet = now - self.quiet_since > _QUIET_SECONDS_WITH_THREADS
-            if is_quiet or not has_other_threads():
+            if not has_other_threads() or self._is_quiet(now, self.quiet_since):
                 self._report()
+            else:
+                self._take_back_report()
         if wait.timeout is not None and waited > wait.timeout:
             self._time_out(wait, wait.timeout)
 
@@ -114,6 +120,13 @@ class Watchdog:
                 mailbox.send(messages.Present(self._status(self._recent_waits())), sender)
             case messages.Present(report):
                 self._present[sender] = report
+
+    def _is_quiet(self, now: float, last_call: float) -> bool:
+        if now - last_call > _MOST_SECONDS_OF_WORK:
+            return True
+        waiting = [thread for thread, watched in self._threads.items() if watched.is_blocked]
+        last_work = self._activity.last_work(now, waiting)
+        return now - max(last_call, last_work) > _QUIET_SECONDS_WITH_THREADS
 
     def _report(self) -> None:
         blocked = [watched.wait for watched in self._main_thread_first() if watched.is_blocked]

@@ -82,8 +82,8 @@ class Collection:
         try:
             if (processes := self._connect(uses_us)) is None:
                 return
-            own = Collected(uses_us, [item.nodeid for item in session.items], self._errors)
-            found = processes.exchange("collection", own)
+            own = uses_us, [item.nodeid for item in session.items], self._errors
+            found = [Collected(*theirs) for theirs in processes.exchange("collection", own)]
             if not any(collected.uses_us for collected in found):
                 return
             if processes.rank != 0:

@@ -81,7 +81,7 @@ class Lockstep:
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
-        own = Outcome.of(self._processes.rank, report, call)
+        own = Outcome.of(self._config, self._processes.rank, report, call)
         if not self._phase_has_ended:  # a subtest, which the other processes need not have
             if report.failed and self._failed_subtest is None:
                 self._failed_subtest = own
@@ -93,7 +93,7 @@ class Lockstep:
         if report.failed:
             self._processes.alarm.start(f"{item.nodeid}\n{report.longreprtext}")
         outcomes = self._processes.exchange(topic, own)
-        merge(report, outcomes, self._ranks)
+        merge(self._config, report, outcomes, self._ranks)
         self._sits_out = [outcome.is_skip for outcome in outcomes]
         return report
 

@@ -1,6 +1,5 @@
 """The plugin's own line between the processes, apart from any that a test can use or break."""
 
-import pickle
 import time
 import traceback
 from collections.abc import Iterator, Sequence
@@ -13,6 +12,7 @@ import pytest
 
 from collectives import Communicator
 from collectives._calls.hooks import Watcher
+from collectives.mpi import codec
 from collectives.mpi.world import load, serve_jobs, world_on
 from fakehccl.jobs.outcome import Blame, Failure
 from fakehccl.pytest_plugin.mpi.alarm import Alarm
@@ -24,6 +24,10 @@ T = TypeVar("T")
 _SHORTEST_NAP, _LONGEST_NAP = 2e-5, 5e-3
 
 
+codec.register(Failure)
+
+
+@codec.register
 class Leaving(NamedTuple):
     """What a process sends when its session ends."""
 
@@ -61,7 +65,10 @@ class Processes:
                 raise
 
     def exchange(self, topic: str, value: T) -> list[T]:
-        """Every process's `value`. If they are not all at `topic`, the session ends."""
+        """Every process's `value`. If they are not all at `topic`, the session ends.
+
+        It may hold plain data, and the classes registered with `codec`.
+        """
         if self._are_in_step:
             self._are_in_step = False  # and so it stays, if this is interrupted
             messages = self._gather((topic, value))
@@ -76,13 +83,13 @@ class Processes:
         pytest.exit(*self._early_end)
 
     def _gather(self, message: object) -> list[Any]:
-        sent = np.frombuffer(pickle.dumps(message), np.uint8)
+        sent = np.frombuffer(codec.encode(message), np.uint8)
         length, lengths = np.array([sent.size]), np.empty(self.size, int)
         self._wait(self._world.Iallgather(length, lengths))
         received = np.empty(lengths.sum(), np.uint8)
         self._wait(self._world.Iallgatherv(sent, [received, lengths.tolist()]))
         edges = accumulate(lengths.tolist(), initial=0)
-        return [pickle.loads(received[start:end].data) for start, end in pairwise(edges)]
+        return [codec.decode(received[start:end].tobytes()) for start, end in pairwise(edges)]
 
     def _wait(self, request: Any) -> None:
         """MPI's own wait spins, and would take a core from the processes that are working."""

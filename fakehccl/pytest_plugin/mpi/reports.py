@@ -5,10 +5,12 @@ from typing import Any, Literal, NamedTuple
 
 import pytest
 
+from collectives.mpi import codec
 from fakehccl.jobs.outcome import Failure, choose, describe_others
 from fakehccl.pytest_plugin.sections import add_section
 
 
+@codec.register
 class Outcome(NamedTuple):
     """The part of one process's report that travels."""
 
@@ -17,20 +19,25 @@ class Outcome(NamedTuple):
     time: float
     """When the rank failed, by its host's clock."""
     longrepr: Any
+    """As pytest serializes it for xdist."""
     wasxfail: str | None
     sections: list[tuple[str, str]]
 
     @classmethod
-    def of(cls, rank: int, report: pytest.TestReport, call: pytest.CallInfo[None]) -> "Outcome":
+    def of(
+        cls,
+        config: pytest.Config,
+        rank: int,
+        report: pytest.TestReport,
+        call: pytest.CallInfo[None],
+    ) -> "Outcome":
         error = None if call.excinfo is None else call.excinfo.value
-        longrepr = report.longrepr
-        if hasattr(longrepr, "toterminal") and not hasattr(longrepr, "reprcrash"):
-            longrepr = str(longrepr)  # some plugin's own class, which may not pickle
+        data = config.hook.pytest_report_to_serializable(config=config, report=report)
         return cls(
             report.outcome,
             None if error is None else Failure.of(rank, error),
             call.stop if error is None else time_of(error, call.stop),
-            longrepr,
+            data["longrepr"],
             getattr(report, "wasxfail", None),
             report.sections,
         )
@@ -49,7 +56,9 @@ def time_of(error: BaseException, default: float) -> float:
     return float(vars(error).get("_fakehccl_time", default))
 
 
-def merge(report: pytest.TestReport, outcomes: list[Outcome], ranks: int | None) -> None:
+def merge(
+    config: pytest.Config, report: pytest.TestReport, outcomes: list[Outcome], ranks: int | None
+) -> None:
     """Rewrite `report` as the verdict of all. `ranks` is the marker's count, if there is one."""
     # As under pytest-mpi alone, some processes may skip an unmarked test that others run.
     present = [o for o in outcomes if ranks is not None or not o.is_skip] or outcomes
@@ -60,7 +69,10 @@ def merge(report: pytest.TestReport, outcomes: list[Outcome], ranks: int | None)
         shown.rank if shown else outcomes.index(max(present, key=lambda o: o.word == "failed"))
     )
     chosen = outcomes[culprit]
-    report.outcome, report.longrepr = chosen.word, chosen.longrepr
+    data = config.hook.pytest_report_to_serializable(config=config, report=report)
+    data["longrepr"] = chosen.longrepr
+    theirs = config.hook.pytest_report_from_serializable(config=config, data=data)
+    report.outcome, report.longrepr = chosen.word, theirs.longrepr
     vars(report).pop("wasxfail", None)
     if chosen.wasxfail is not None:
         report.wasxfail = chosen.wasxfail

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import pytest
 
+from collectives._diagnostics.format import add_note
+from collectives.mpi import codec
 from collectives.registry import current_world, set_process_world
 from fakehccl.adapters.registry import Host
 from fakehccl.adapters.serving import serve_frameworks
@@ -27,6 +29,7 @@ __tracebackhide__ = True
 _NEXT_EXAMPLE = "hypothesis's next example"
 
 
+@codec.register
 class _SearchEnded(NamedTuple):
     culprit: int | None
     """The process, other than the first, whose exception is the test's."""
@@ -108,7 +111,7 @@ class MpiRunner:
         if ended.culprit == self._processes.rank:
             assert self._last_error is not None  # hypothesis runs the least example last
             for note in ended.notes:
-                self._last_error.add_note(note)
+                add_note(self._last_error, note)
             raise self._last_error
 
     def _next_order(self) -> Any:
@@ -169,9 +172,9 @@ def _share_paths(processes: Processes, item: pytest.Function) -> dict[int, Any]:
         and Path(value).is_relative_to(factory.getbasetemp())
     }
     texts = {name: os.fspath(path) for name, path in own.items()}
-    base = None if factory is None else factory.getbasetemp()
+    base = None if factory is None else str(factory.getbasetemp())
     first_base, first = processes.exchange(f"the paths of {item.nodeid}", (base, texts))[0]
-    if first_base is None or not first_base.exists():  # another host, with a disk of its own
+    if first_base is None or not os.path.exists(first_base):  # another host, with a disk of its own
         return {}
     kinds: dict[str, Any] = {name: type(path) for name, path in own.items()}
     return {id(own[name]): kinds[name](first[name]) for name in own.keys() & first.keys()}
