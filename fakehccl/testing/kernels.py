@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 import fakehccl
 from collectives import Communicator
 from collectives._calls.arrays import Array
-from collectives._diagnostics.format import join_words
+from collectives._diagnostics.format import add_note, join_words
 from collectives.kernels import Kernel
 from collectives.kernels.computation import (
     Computation,
@@ -96,7 +96,7 @@ def check_kernel(
         try:
             by_rank = fakehccl.run(on_rank, size, args=(strategy,))
         except Exception as error:
-            error.add_note(f"check_kernel was trying strategy {strategy}.")
+            add_note(error, f"check_kernel was trying strategy {strategy}.")
             raise
         for (what, values), shares in zip(
             expected.items(), zip(*by_rank, strict=True), strict=True

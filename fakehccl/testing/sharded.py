@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 
 import fakehccl
 from collectives import Communicator
+from collectives._diagnostics.format import add_note
 from collectives.sharding import Layout, Mesh, ShardedArray
 from fakehccl.testing.comparison import Share, first_difference
 from fakehccl.testing.generators import all_layouts
@@ -46,7 +47,7 @@ def check_sharded(
         try:
             results = _run(sharded, wholes, layouts, size=max(mesh.ranks) + 1)
         except Exception as error:
-            error.add_note(f"check_sharded was trying\n{inputs}")
+            add_note(error, f"check_sharded was trying\n{inputs}")
             raise
         if difference := _difference(results, expected, rtol, atol):
             raise AssertionError(f"{difference}\n{inputs}")

@@ -13,6 +13,7 @@ from mindspore import context, device_manager
 from mindspore._c_expression import DeviceManagerConf, ms_ctx_param
 from mindspore.parallel._utils import _is_in_auto_parallel_mode
 
+from collectives._calls import access
 from fakehccl.adapters.mindspore.mode import Patch, mode
 from fakehccl.hccl import state
 
@@ -22,7 +23,7 @@ _BUILD_GRAPHS = ("mindspore.nn.", "mindspore.ops.", "mindspore.mint.", "mindspor
 def is_alone() -> bool:
     """Whether this is a lone rank or a dry run, which has no peers to get values from."""
     caller = state.current()
-    return isinstance(caller, state.LoneRank) or caller.world()._dispatcher.backend._is_dry
+    return isinstance(caller, state.LoneRank) or access.is_dry(caller.world())
 
 
 def _choose(target: str) -> bool:

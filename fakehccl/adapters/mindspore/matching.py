@@ -13,6 +13,7 @@ import numpy as np
 from collectives import Communicator, Trace, Work
 from collectives._calls.buffers import Transfer
 from collectives._calls.hooks import Event
+from collectives._diagnostics.format import add_note
 from fakehccl._dry_run import DryRun, dry_run
 from fakehccl._run import as_cluster, check_program, run
 from fakehccl.adapters.mindspore.swapping import swap_in
@@ -53,7 +54,7 @@ def compile_ranks(
         try:
             return fn(comm, *args)
         except Exception as error:
-            error.add_note(f"raised while compiling rank {comm.rank} of {size}")
+            add_note(error, f"raised while compiling rank {comm.rank} of {size}")
             raise
 
     with swap_in(compiler=True):

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from collectives import Communicator, Placeholder, UnsupportedError, Work
+from collectives._calls import access
 from fakehccl.adapters.mindspore import groups, requests
 from fakehccl.adapters.mindspore.compiler.mindir import Graph, Node, Spec
 from fakehccl.hccl import manage, state
@@ -68,7 +69,7 @@ def _open(name: str) -> Communicator:
 def _stand_in(comm: Communicator, spec: Spec, is_flat: bool) -> Any:
     """With real peers, something must travel. Nobody reads it."""
     shape = (math.prod(spec.shape),) if is_flat else spec.shape
-    is_dry = comm._dispatcher.backend._is_dry
+    is_dry = access.is_dry(comm)
     return Placeholder(shape, spec.dtype) if is_dry else np.zeros(shape, spec.dtype)
 
 

@@ -18,6 +18,7 @@ from mindspore.ops.auto_generate import gen_ops_prim
 from mindspore.ops.operations import comm_ops
 
 from collectives import Communicator, Work
+from collectives._calls import access
 from collectives._calls.arrays import Array
 from fakehccl.adapters.mindspore import groups, requests
 from fakehccl.adapters.mindspore.eager import gradients
@@ -57,7 +58,7 @@ class Handle:
 def checking(call: Request) -> Iterator[Communicator]:
     """Check a call's arguments in this block. If it is refused, it still counts as a call."""
     comm = groups.communicator(call.group)
-    with comm._dispatcher.turn(call.kind):
+    with access.checking_call(comm, call.kind):
         yield comm
 
 
