@@ -13,6 +13,7 @@ from collectives.errors import (
     MismatchError,
     PeerLostError,
     PlaceholderError,
+    RaceError,
     UnsupportedError,
 )
 from collectives.placeholder import Placeholder
@@ -30,6 +31,7 @@ __all__ = [
     "PeerLostError",
     "Placeholder",
     "PlaceholderError",
+    "RaceError",
     "Trace",
     "UnsupportedError",
     "Work",

@@ -42,7 +42,7 @@ class Communicator:
     def _unguarded(self) -> Self:
         """A handle whose i-forms use buffers in place, for frameworks with looser rules."""
         own = self._dispatcher
-        dispatcher = Dispatcher(own.backend, own.watchers, own.number)
+        dispatcher = Dispatcher(own.backend, own.watchers, own.number, own.waived)
         dispatcher.guards = False
         return self._over(dispatcher)
 

@@ -38,6 +38,10 @@ class BufferModifiedError(CollectiveError):
     """The input or the `out` of an i-form changed before `wait()`."""
 
 
+class RaceError(CollectiveError):
+    """Two ranks touched one file, one of them writing, and nothing ordered the two."""
+
+
 class UnsupportedError(CollectiveError):
     """The backend or the chosen chip cannot do this call."""
 

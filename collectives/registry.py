@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from collectives._calls.dispatch import Dispatcher
 from collectives._calls.hooks import Watcher
+from collectives._checks.waivers import waived_by_variable
 from collectives._trace.trace import Trace, as_watchers, watch_rank
 from collectives.backend import Backend
 from collectives.communicator import Communicator
@@ -40,6 +41,7 @@ class AmbientWorld(NamedTuple):
     name: str
     factory: Callable[..., Backend]
     watchers: Sequence[Watcher] = ()
+    waived: tuple[str, ...] = ()
 
 
 ambient_world: ContextVar[AmbientWorld | None] = ContextVar("ambient_world", default=None)
@@ -88,7 +90,7 @@ def init(
     world = current_world()
     if world is None:
         name = backend or os.environ.get("COLLECTIVES_BACKEND") or _default_backend()
-        world = AmbientWorld(name, find_factory(name))
+        world = AmbientWorld(name, find_factory(name), waived=waived_by_variable())
     elif backend not in (None, world.name):
         raise ValueError(
             f"backend={backend!r} was asked for, but this rank already runs on {world.name!r}; "
@@ -98,7 +100,7 @@ def init(
     watchers = (*opened._watchers, *world.watchers) if opened._watchers else world.watchers
     if trace is not None and trace not in watchers:
         watchers = (*watchers, *watch_rank(trace, opened))
-    return Communicator._over(Dispatcher(opened, watchers))
+    return Communicator._over(Dispatcher(opened, watchers, 0, world.waived))
 
 
 def started_by_mpi_launcher() -> bool:

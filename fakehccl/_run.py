@@ -29,6 +29,7 @@ def run(
     chip: str | None = None,
     faults: Iterable[Fault] = (),
     return_exceptions: bool = False,
+    waive: str | Iterable[str] = (),
 ) -> list[Any]:
     """Call `fn(comm, *args)` on emulated ranks, and give the results in rank order.
 
@@ -49,6 +50,7 @@ def run(
         faults: `Crash` and `Corrupt` faults to inject.
         return_exceptions: put each failed rank's exception in the place of its result. Otherwise
             the exception that explains the failure is raised.
+        waive: the name of a check to switch off, such as "files", or several.
     """
     check_program(fn, args)
     settings = Settings(
@@ -59,6 +61,7 @@ def run(
         rank_table=rank_table,
         chip=chip,
         faults=faults,
+        waive=waive,
     )
     if settings.engine == "process":
         from fakehccl.emulation.processes import run_on_processes

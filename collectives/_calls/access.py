@@ -24,6 +24,10 @@ def is_dry(comm: Communicator) -> bool:
     return comm._dispatcher.backend._is_dry
 
 
+def is_waived(comm: Communicator, check: str) -> bool:
+    return check in comm._dispatcher.waived
+
+
 def open_backend(comm: Communicator, caller: str) -> Backend:
     """The backend of `comm`. The error for a closed one names `caller`."""
     comm._dispatcher.require_open(caller)

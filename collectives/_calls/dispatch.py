@@ -32,13 +32,29 @@ _group_numbers = itertools.count(1)
 class Dispatcher:
     """What one `Communicator` handle knows besides its backend."""
 
-    __slots__ = ("backend", "guards", "is_closed", "kept_groups", "number", "purpose", "watchers")
+    __slots__ = (
+        "backend",
+        "guards",
+        "is_closed",
+        "kept_groups",
+        "number",
+        "purpose",
+        "waived",
+        "watchers",
+    )
 
-    def __init__(self, backend: Backend, watchers: Sequence[Watcher] = (), number: int = 0) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        watchers: Sequence[Watcher] = (),
+        number: int = 0,
+        waived: tuple[str, ...] = (),
+    ) -> None:
         self.backend = backend
         self.watchers = list(watchers)
         self.number = number
-        self.guards = backend.checks_buffers
+        self.waived = waived
+        self.guards = backend.checks_buffers and "buffers" not in waived
         self.is_closed = False
         self.purpose: str | None = None
         """Set during a change of layout, and stamped on each call."""
@@ -46,7 +62,7 @@ class Dispatcher:
         """The communicators that the library made for its own use. They close with this one."""
 
     def child(self, backend: Backend, event: Event | None) -> Dispatcher:
-        child = Dispatcher(backend, (), next(_group_numbers))
+        child = Dispatcher(backend, (), next(_group_numbers), self.waived)
         child.watchers = self.watchers  # one list, so that a watcher added later sees all groups
         child.guards = self.guards
         if event is not None:

@@ -107,7 +107,9 @@ def to_mpi4py(comm: Communicator) -> MPI.Intracomm:
 
 
 @contextmanager
-def world_on(mpi_comm: MPI.Intracomm, watchers: Sequence[Watcher] = ()) -> Iterator[Communicator]:
+def world_on(
+    mpi_comm: MPI.Intracomm, watchers: Sequence[Watcher] = (), waived: tuple[str, ...] = ()
+) -> Iterator[Communicator]:
     """Make the processes of `mpi_comm`, which all enter, the world that `init()` gives.
 
     It has MPI contexts of its own, so nothing sent in it can reach a later world. A rank that
@@ -125,7 +127,7 @@ def world_on(mpi_comm: MPI.Intracomm, watchers: Sequence[Watcher] = ()) -> Itera
         return MpiBackend(job, job.world, HandleOptions(check, ordered, timeout))
 
     try:
-        with set_process_world(AmbientWorld("mpi", create_backend, watchers)):
+        with set_process_world(AmbientWorld("mpi", create_backend, watchers, waived)):
             yield init()
         with lock:
             if fault := job.find_fault():

@@ -6,6 +6,7 @@ import os
 import shlex
 from typing import Any
 
+from collectives._checks.waivers import CHECKS, as_waived
 from fakehccl.emulation.settings import as_cluster
 from fakehccl.hccl.chips import CHIPS, find_chip
 from fakehccl.hccl.rank_table import RankTable
@@ -61,6 +62,13 @@ def add_parser(subparsers: Any) -> None:
     add("--trace", metavar="F", help="write a timeline for Perfetto, even if the job fails")
     add("--rank-table", metavar="F", help="an HCCL rank table, which sets the size and the servers")
     add("--chip", metavar="C", help=f"refuse what this chip refuses: {', '.join(CHIPS)}")
+    add(
+        "--waive",
+        action="append",
+        default=[],
+        metavar="CHECK",
+        help=f"switch a check off; may be repeated: {', '.join(CHECKS)}",
+    )
     add("-m", nargs=argparse.REMAINDER, dest="module", help="a module to run, and its arguments")
     add("script", nargs=argparse.REMAINDER, help="a Python file, and its arguments")
     add = parser.add_argument_group("with --backend mpi").add_argument
@@ -91,9 +99,9 @@ def _check(args: argparse.Namespace) -> LaunchOptions:
     script = _script(args)
     table = None if args.rank_table is None else RankTable.load(args.rank_table)
     chip = None if args.chip is None else find_chip(args.chip).name
-    size = args.size
+    size, waived = args.size, as_waived(args.waive)
     if size is not None or table is not None:
-        size = as_cluster(size, table, chip).size
+        size = as_cluster(size, table, chip, waived).size
     if args.backend == "mpi":
         if size is None:
             raise ValueError("--backend mpi needs the number of ranks; give -n, or --rank-table")
@@ -120,6 +128,7 @@ def _check(args: argparse.Namespace) -> LaunchOptions:
         mpiexec=args.mpiexec,
         hostfile=args.hostfile,
         mpiexec_args=tuple(args.mpiexec_args),
+        waived=waived,
     )
 
 

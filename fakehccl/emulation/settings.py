@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from collectives import Trace
 from collectives._calls.arguments import as_integer
 from collectives._calls.hooks import Watcher
+from collectives._checks.waivers import Waive
 from collectives._trace.trace import as_watchers
 from fakehccl.faults import Fault, Injector
 from fakehccl.hccl.cluster import Cluster, TableLike, as_table
@@ -28,8 +29,9 @@ class Settings:
         rank_table: TableLike | None = None,
         chip: str | None = None,
         faults: Iterable[Fault] = (),
+        waive: Waive = (),
     ) -> None:
-        self.cluster = as_cluster(size, rank_table, chip)
+        self.cluster = as_cluster(size, rank_table, chip, waive)
         self.size = size = self.cluster.size
         self.engine = check_engine(engine)
         if size > MOST_RANKS[engine]:
@@ -68,6 +70,9 @@ def as_size(size: object) -> int:
     return count
 
 
-def as_cluster(size: object, rank_table: TableLike | None, chip: str | None) -> Cluster:
+def as_cluster(
+    size: object, rank_table: TableLike | None, chip: str | None, waive: Waive = ()
+) -> Cluster:
     table = as_table(rank_table)
-    return Cluster.describe(as_size(table.size if table and size is None else size), table, chip)
+    count = as_size(table.size if table and size is None else size)
+    return Cluster.describe(count, table, chip, waive)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from collectives._calls.arguments import as_integer
+from collectives._checks.waivers import Waive, as_waived
 from fakehccl.hccl.chips import Chip, find_chip
 from fakehccl.hccl.rank_table import MAX_RANKS, RankTable, fill_servers
 
@@ -22,10 +23,16 @@ class Cluster:
     size: int
     given_table: RankTable | None = None
     chip: Chip | None = None
+    waived: tuple[str, ...] = ()
+    """The checks that are switched off."""
 
     @classmethod
     def describe(
-        cls, size: int | None, rank_table: TableLike | None = None, chip: str | None = None
+        cls,
+        size: int | None,
+        rank_table: TableLike | None = None,
+        chip: str | None = None,
+        waive: Waive = (),
     ) -> Cluster:
         """Check a user's `size`, `rank_table` and `chip`, alone and against each other."""
         table = as_table(rank_table)
@@ -41,7 +48,7 @@ class Cluster:
                 f"the size is {size}, but the rank table has {table.size} ranks; "
                 "leave the size out, and the table sets it"
             )
-        return cls(size, table, None if chip is None else find_chip(chip))
+        return cls(size, table, None if chip is None else find_chip(chip), as_waived(waive))
 
     @cached_property
     def table(self) -> RankTable:

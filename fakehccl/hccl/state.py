@@ -143,7 +143,8 @@ def place(
     name: str, factory: Callable[..., Backend], cluster: Cluster, watchers: Sequence[Watcher] = ()
 ) -> AmbientWorld:
     """The world of a rank that runs on `cluster`, under its chip's limits, ready to install."""
-    world = AmbientWorld(name, functools.partial(factory), (*limits_of(cluster), *watchers))
+    watchers = (*limits_of(cluster), *watchers)
+    world = AmbientWorld(name, functools.partial(factory), watchers, cluster.waived)
     _running[world.factory] = RunningRank(cluster)
     return world
 

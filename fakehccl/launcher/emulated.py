@@ -92,7 +92,7 @@ class _Job:
 
     def run_script(self, folder: str) -> int:
         options = self.options
-        cluster = Cluster.describe(options.size, options.table, options.chip)
+        cluster = Cluster.describe(options.size, options.table, options.chip, options.waived)
         templates = self.templates(cluster.size)
         table_file = options.table_file or Path(folder, "rank_table.json")
         if options.table_file is None:

@@ -22,3 +22,4 @@ class LaunchOptions:
     mpiexec: str | None
     hostfile: str | None
     mpiexec_args: tuple[str, ...]
+    waived: tuple[str, ...] = ()

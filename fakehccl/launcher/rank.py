@@ -115,7 +115,7 @@ class _SpawnedRanks:
 
 def _join_job(host: ForkedRank, options: LaunchOptions, size: int) -> None:
     journal = Journal(partial(host.tell, "called"))
-    cluster = Cluster.describe(size, options.table, options.chip)
+    cluster = Cluster.describe(size, options.table, options.chip, options.waived)
     host.join_world(cluster, [] if options.trace_file is None else [journal])
     vars(host)["spawn"] = partial(refuse_spawn, options.backend)
     host.own_modules = partial(_own_modules, options)

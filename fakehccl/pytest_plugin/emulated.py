@@ -27,7 +27,9 @@ class EmulatedRunner:
 
     def run(self, body: Body) -> Any:
         job = self._job
-        settings = Settings(job.size, engine=job.engine, seed=job.seed, chip=job.chip)
+        settings = Settings(
+            job.size, engine=job.engine, seed=job.seed, chip=job.chip, waive=job.waived
+        )
         if job.engine != "process":
             return self._run_in_this_process(settings, body)
         from fakehccl.pytest_plugin.forked import run_body

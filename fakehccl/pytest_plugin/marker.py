@@ -16,7 +16,6 @@ HELP = (
 )
 
 _KEYWORDS = ("engine", "chip", "waive")
-_CHECKS = ("globals",)
 _SIZE, _SEED = "_fakehccl_size", "_fakehccl_seed"
 
 
@@ -101,12 +100,12 @@ def _engine(item: pytest.Item) -> str:
 
 
 def _waived(mark: pytest.Mark, test: str) -> tuple[str, ...]:
-    given = mark.kwargs.get("waive", ())
-    names = tuple(given) if isinstance(given, list | tuple | set) else (given,)
-    for name in names:
-        if name not in _CHECKS:
-            _refuse(test, f"cannot waive {name!r}; the checks are {', '.join(map(repr, _CHECKS))}")
-    return names
+    from collectives._checks.waivers import as_waived  # the plugin must not load numpy
+
+    try:
+        return as_waived(mark.kwargs.get("waive", ()))
+    except ValueError as error:
+        raise pytest.fail.Exception(f"{test}: the ranks marker {error}", pytrace=False) from None
 
 
 def seed_of(item: pytest.Item) -> int | None:

@@ -129,7 +129,7 @@ class MpiRank(RankHost):
         is_one_host = len(set(hosts)) == 1
         with warnings.catch_warnings(action="ignore"):  # the launcher has shown them
             table = options.table_file or (None if is_one_host else _table_of(hosts))
-            cluster = Cluster.describe(options.size, table, options.chip)
+            cluster = Cluster.describe(options.size, table, options.chip, options.waived)
         table_file = options.table_file
         if table_file is None:
             is_local = self._input is not None

@@ -54,9 +54,11 @@ class Processes:
         return self._leading[count] if self.rank < count else None
 
     @contextmanager
-    def new_world(self, members: Any, watchers: Sequence[Watcher] = ()) -> Iterator[Communicator]:
+    def new_world(
+        self, members: Any, watchers: Sequence[Watcher] = (), waived: tuple[str, ...] = ()
+    ) -> Iterator[Communicator]:
         """A world for one test, so that nothing it leaves undone can reach the next."""
-        with world_on(members, watchers) as comm:
+        with world_on(members, watchers, waived) as comm:
             try:
                 yield comm
             except BaseException as error:

@@ -41,7 +41,7 @@ class MpiRunner:
 
     def __init__(self, processes: Processes, item: pytest.Function, job: Job) -> None:
         self._processes = processes
-        self._cluster = Cluster.describe(job.size, None, job.chip)
+        self._cluster = Cluster.describe(job.size, None, job.chip, job.waived)
         self._serves_frameworks = job.engine == "process"
         self._members = processes.leading(job.size)
         self._shared_paths = _share_paths(processes, item)
@@ -52,7 +52,9 @@ class MpiRunner:
             return None
         with (
             one_compute_thread(),
-            self._processes.new_world(self._members, limits_of(self._cluster)) as comm,
+            self._processes.new_world(
+                self._members, limits_of(self._cluster), self._cluster.waived
+            ) as comm,
             pytest.MonkeyPatch.context() as patch,
             ExitStack() as stack,
         ):

@@ -1,0 +1,1 @@
+"""Rules that real backends impose and a CPU would not, for any adapter to apply."""
