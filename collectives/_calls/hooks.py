@@ -1,12 +1,26 @@
 """Lets traces, injected faults and chip limits see each call that a user makes."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from collectives._calls.arrays import Array
 from collectives.call import Call
+
+is_on_host = ContextVar("is_on_host", default=False)
+"""The call now being made would go between the hosts' CPUs, so no chip's limits apply to it."""
+
+
+@contextmanager
+def on_host(is_so: bool) -> Iterator[None]:
+    token = is_on_host.set(is_so)
+    try:
+        yield
+    finally:
+        is_on_host.reset(token)
 
 
 @dataclass(slots=True, eq=False)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from collectives import Call, UnsupportedError
-from collectives._calls.hooks import Event, Watcher
+from collectives._calls.hooks import Event, Watcher, is_on_host
 from collectives._diagnostics.callsite import format_site
 from fakehccl.hccl.chips import Chip
 from fakehccl.hccl.cluster import Cluster
@@ -19,6 +19,8 @@ class _Limits:
     cluster: Cluster
 
     def _notice(self, event: Event) -> None:
+        if is_on_host.get():
+            return
         call = event.call
         for part in event.halves or [call]:
             if part.dtype is not None:

@@ -72,7 +72,7 @@ def test_bfloat16_is_folded_in_rank_order(comm):
 def test_a_premultiplied_sum(comm):
     """FSDP2's set_gradient_divide_factor asks for one."""
     x = values(comm.rank, 2, 3).T
-    dist.all_reduce(x, dist._make_nccl_premul_sum(0.25))
+    dist.all_reduce(x, dist._make_nccl_premul_sum(0.25), dist.new_group(backend="nccl"))
     assert torch.equal(x, total(comm, 2, 3).T / 4)
 
 
@@ -133,18 +133,12 @@ def sharded():
     return distribute_tensor(torch.ones(4), init_device_mesh("cpu", (2,)), [Shard(0)])
 
 
-def sparse_gradients():
-    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Embedding(4, 2, sparse=True))
-    model(torch.tensor([1])).sum().backward()
-
-
 REFUSALS = {
-    "cannot move sparse": sparse_gradients,
     "any source": lambda: dist.recv(torch.ones(2)),
-    "sparse tensors": lambda: dist.all_reduce(torch.eye(2).to_sparse()),
-    "no ReduceOp.BXOR": lambda: dist.all_reduce(torch.arange(2), dist.ReduceOp.BXOR),
+    "sparse tensors": lambda: dist.broadcast(torch.eye(2).to_sparse(), 0),
+    "BXOR does not take": lambda: dist.all_reduce(torch.ones(2), dist.ReduceOp.BXOR),
     "only CPU tensors.* meta": lambda: dist.broadcast(torch.ones(2, device="meta"), 0),
-    "cannot reduce torch.float8_e5m2": lambda: dist.all_reduce(torch.ones(2).to(torch.float8_e5m2)),
+    "float8_e5m2 cannot be reduced": lambda: dist.all_reduce(torch.ones(2).to(torch.float8_e5m2)),
     r"DTensor.*to_local\(\)": lambda: dist.group.WORLD.allreduce([sharded()]),
     r"share memory; pass tensor.contiguous": lambda: dist.all_reduce(torch.ones(1).expand(3)),
     "has been freed": lambda: dist.all_reduce(freed()),
@@ -165,8 +159,8 @@ def test_what_cannot_be_served_is_refused_by_name(comm, message):
 def test_a_refused_call_takes_its_turn(comm):
     if comm.rank == 0:
         with pytest.raises(UnsupportedError):
-            dist.all_reduce(torch.eye(2).to_sparse())
-    with pytest.raises(MismatchError, match="hccl cannot move sparse"):
+            dist.broadcast(torch.eye(2).to_sparse(), 0)
+    with pytest.raises(MismatchError, match="cannot move sparse"):
         dist.all_reduce(torch.eye(2))
 
 

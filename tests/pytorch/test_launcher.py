@@ -1,5 +1,6 @@
 """`fakehccl run` on scripts that know only PyTorch. A launch is slow, so each does much."""
 
+import re
 import textwrap
 
 import pytest
@@ -52,10 +53,10 @@ def test_every_way_to_ask_is_served_and_announced_once(script, backend):
         dist.all_reduce(x, async_op=True)  # never waited on, and the group is never destroyed
     """)
     done = fakehccl_run("-n", 2, "--backend", backend, path)
-    assert output(done).count("hccl 3") == 12
+    names = ["hccl", "nccl", "nccl", "mpi", "cpu:gloo,cuda:nccl", "gloo"]
+    assert sorted(re.findall(r"(\S+) 3$", output(done), re.M)) == sorted(2 * names)
     for asked in ("backend 'nccl'", "backend 'gloo'", "backend 'mpi'", "default backend"):
-        assert done.stderr.count(f"{asked} is replaced by 'hccl'") == 1
-    assert "backend 'hccl'" not in done.stderr
+        assert done.stderr.count(f"{asked} is served on") == 1
     assert "Warning" not in done.stderr
 
 
@@ -241,7 +242,7 @@ def test_the_adapter_needs_only_mpiexec(script):
         print(f"{dist.get_backend()} {x}")
         dist.all_reduce(x, async_op=True)
     """)
-    assert output(mpiexec(2, path)).count("hccl 3") == 2
+    assert output(mpiexec(2, path)).count("gloo 3") == 2
 
 
 def test_a_transformer_trains_on_64_ranks_as_in_one_process():

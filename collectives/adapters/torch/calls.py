@@ -1,12 +1,14 @@
-"""Turns one of torch's calls into an i-form of a Communicator."""
+"""Turns one of torch's calls into a non-blocking call of a Communicator."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from collectives._calls.hooks import on_host
+from collectives.adapters.torch import machine
 from collectives.adapters.torch.pending import Pending, Posted, Route, Work
-from collectives.adapters.torch.private import premultiplier
+from collectives.adapters.torch.reductions import Reduction, choose_reduction, name_of, sum_sparse
 from collectives.adapters.torch.tensors import Landing, joined, view
 from collectives.communicator import Communicator
 from collectives.errors import UnsupportedError
@@ -16,14 +18,14 @@ __tracebackhide__ = True
 
 Tensors = Sequence[torch.Tensor]
 
-_OPS = {"SUM": "sum", "PRODUCT": "prod", "MAX": "max", "MIN": "min", "AVG": "avg"}
-
 
 class Poster:
     """Posts the calls of one group on one rank."""
 
-    def __init__(self, comm: Communicator) -> None:
+    def __init__(self, comm: Communicator, backend: str) -> None:
         self.comm = comm
+        self.backend = backend
+        """As the program named it: "nccl", say, or "cpu:gloo,cuda:nccl"."""
         self.pending = Pending()
 
     def post(
@@ -34,40 +36,56 @@ class Poster:
         Torch asks only that counts agree, so shapes are dropped. A rank that reads nothing
         states the input as `parts` times its result.
         """
-        reduces, route, factor = "op" in options, None, None
+        tensors = [*reads, *writes]
+        backend = machine.backend_for(self.backend, tensors[0] if tensors else None)
+        with on_host(backend == "gloo"):
+            if kind == "all_reduce" and backend == "gloo" and reads[0].is_sparse:
+                return self._sum_sparse(reads[0], options["op"])
+            return self._post(backend, kind, reads, writes, parts, options)
+
+    def _post(
+        self,
+        backend: str,
+        kind: str,
+        reads: Tensors,
+        writes: Tensors,
+        parts: int,
+        options: dict[str, Any],
+    ) -> Work:
+        reduces, route, reduction = "op" in options, None, Reduction("")
         with self.comm._dispatcher.turn(kind):
+            machine.current.check_call(backend, [*reads, *writes])
             if "tag" in options:
                 route = Route(kind, options.get("dst", options.get("src")), options["tag"])
                 self.pending.require_distinct(route)
                 options["tag"] = route.folded_tag
-            if reduces:
-                options["op"], factor = _reduction(options["op"])
-                if factor is not None and not reads[0].is_floating_point():
-                    raise ValueError(f"PREMUL_SUM would round {reads[0].dtype}; pass floats")
             targets = [view(tensor, reduces=reduces, writes=True) for tensor in writes]
             sources = [view(tensor, reduces=reduces, writes=False) for tensor in reads]
+            if reduces:
+                dtype = sources[0].dtype
+                reduction = choose_reduction(options["op"], dtype, backend, self.comm.size)
+                options["op"] = reduction.op
         self.pending.finish_conflicts(sources, targets)
 
         x = joined(sources) if sources else None
         landing = Landing(targets, x if reads is writes else None) if targets else None
-        if landing is not None:
-            options["out"] = landing.array
         if x is not None:
-            options["x"] = x if factor is None else x * x.dtype.type(factor)
+            options["x"] = x = x if reduction.encode is None else reduction.encode(x)
+            if landing is not None and reduction.decode is not None:
+                landing.decode_from(x.dtype, reduction.growth, reduction.decode)
+            if "sizes" in options:
+                options["sizes"] = [reduction.growth * size for size in options["sizes"]]
         elif landing is not None and kind != "recv":
             options["x"] = Placeholder((parts * landing.array.size,), landing.array.dtype)
+        if landing is not None:
+            options["out"] = landing.array
         posted = Posted(getattr(self.comm, f"i{kind}")(**options), sources, targets, landing)
         self.pending.add(posted, route)
         return Work(self.pending, [posted], list(writes))
 
-
-def _reduction(op: Any) -> tuple[str, float | None]:
-    """Our name for `op`, and what to multiply each input by first."""
-    name = getattr(op, "op", op).name  # a ReduceOp, or the enum inside one
-    if name == "PREMUL_SUM":
-        return "sum", premultiplier(op)
-    if name not in _OPS:
-        raise UnsupportedError(
-            f"hccl has no ReduceOp.{name}; use one of {', '.join(_OPS)}, or all_gather and combine"
-        )
-    return _OPS[name], None
+    def _sum_sparse(self, tensor: torch.Tensor, op: Any) -> Work:
+        with self.comm._dispatcher.turn("all_reduce"):
+            if name_of(op) != "SUM":
+                raise UnsupportedError("gloo reduces sparse tensors only by SUM; pass a dense one")
+        sum_sparse(self.comm, tensor)
+        return Work(self.pending, [], [tensor])

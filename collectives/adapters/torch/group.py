@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ReduceOp
 
+from collectives.adapters.torch import machine
 from collectives.adapters.torch.calls import Poster, Tensors
 from collectives.adapters.torch.pending import Work
 from collectives.adapters.torch.private import GroupHooks, Store, never_compiled
@@ -17,8 +18,6 @@ from collectives.errors import UnsupportedError
 
 __tracebackhide__ = True
 
-NAME = "hccl"
-
 # Torch's stubs overload each method for its shorthands, which `Any` covers here.
 _Base: Any = dist.ProcessGroup
 
@@ -26,17 +25,26 @@ _Base: Any = dist.ProcessGroup
 class ProcessGroup(GroupHooks, _Base):  # type: ignore[misc]
     """No method blocks: each posts its call and returns a Work."""
 
-    def __init__(self, comm: Communicator, store: Store, *, owns_comm: bool) -> None:
+    def __init__(self, comm: Communicator, store: Store, backend: str, *, owns_comm: bool) -> None:
         super().__init__(comm.rank, comm.size)
         self.comm = comm._unguarded()
         self._store = store
         self._owns_comm = owns_comm
-        self._poster = Poster(self.comm)
+        self._poster = Poster(self.comm, backend)
         self._name = ""
         self._batch: list[Work] | None = None
 
+    @property
+    def backend(self) -> str:
+        """As the program named it. `machine.backend_for` picks one of a mixed group's."""
+        return self._poster.backend
+
     def getBackendName(self) -> str:
-        return NAME
+        """For torch's C++, which would look inside a group that called itself gloo or nccl."""
+        return "hccl"
+
+    def name(self) -> str:
+        return machine.backend_for(self.backend, None)
 
     def getGroupName(self) -> str:
         return self._name
@@ -167,7 +175,7 @@ class ProcessGroup(GroupHooks, _Base):  # type: ignore[misc]
 
     def recv_anysource(self, tensors: Tensors, tag: int) -> Work:
         raise UnsupportedError(
-            "hccl has no receive from any source, whose result would depend on timing; pass src="
+            "a receive from any source is not served, as its result depends on timing; pass src="
         )
 
     def begin_batch(self) -> None:

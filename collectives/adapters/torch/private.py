@@ -82,7 +82,14 @@ _disable_dynamo = Name("torch", "_disable_dynamo")
 _awaited_type = Name("torch.distributed._functional_collectives", "AsyncCollectiveTensor")
 _plain_dispatch = Name("torch", "Tensor.__torch_dispatch__")
 groups = Name(_C10D, "_pg_map")
+_configs = Name(_C10D, "_world.pg_backend_config")
 call_after_backward = Name("torch.autograd", "Variable._execution_engine.queue_callback")
+
+
+def rename_backend(group: Any, name: str, config: str) -> None:
+    """Set what `get_backend` and `get_backend_config` say, and what subgroups inherit."""
+    groups.get()[group] = name, groups.get()[group][1]
+    _configs.get()[group] = config
 
 
 def is_inside_autograd_node() -> bool:
@@ -119,9 +126,17 @@ def never_compiled(function: Callable[P, T]) -> Callable[P, T]:
 class GroupHooks:
     """The private methods that torch calls on a process group, in terms of ours."""
 
+    bound_device_id: Any = None
+    """Shadows torch's own, which makes its C++ look for a real device."""
+
     @property
     def _device_types(self) -> list[torch.device]:
         return [torch.device("cpu")]
+
+    def _get_backend(self, device: torch.device) -> Any:
+        return self
+
+    supports_splitting = False
 
     def _allgather_base(self: Any, *args: Any) -> Any:
         return self.all_gather_single(*args)

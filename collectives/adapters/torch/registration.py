@@ -1,24 +1,35 @@
-"""Makes the groups that torch asks for under the name "hccl"."""
+"""Makes the groups that torch asks for. Torch builds each as "hccl", whatever it is to serve."""
 
 import atexit
+import functools
+from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 import torch.distributed as dist
 
 import collectives
+from collectives._calls.hooks import on_host
 from collectives._diagnostics.callsite import hide_packages
-from collectives.adapters.torch import private
-from collectives.adapters.torch.group import NAME, ProcessGroup
+from collectives.adapters.torch import machine, private
+from collectives.adapters.torch.group import ProcessGroup
 from collectives.adapters.torch.store import open_store
 from collectives.communicator import Communicator
 
 __tracebackhide__ = True
 
+NAME = "hccl"
 
-def init_process_group(comm: Communicator | None = None) -> None:
+_serving = ContextVar("serving", default=NAME)
+"""The backend that the group now being made is to serve."""
+
+
+def init_process_group(comm: Communicator | None = None, backend: str | None = None) -> None:
     """Initialise torch.distributed with `comm` as its world; by default, `collectives.init()`.
 
-    It needs none of torchrun's variables, so it works under a plain `mpiexec`.
+    It needs none of torchrun's variables, so it works under a plain `mpiexec`. `backend` names
+    the backend that the group reports and whose rules it follows. By default that is the one for
+    the device in use, or else "hccl" with a chip and "gloo" without.
     """
     if comm is None:
         comm = collectives.init()
@@ -26,9 +37,57 @@ def init_process_group(comm: Communicator | None = None) -> None:
         raise TypeError(f"comm={comm!r} is not a Communicator; pass one, or nothing for the world")
     if dist.is_initialized():
         raise ValueError("torch.distributed is initialised already; call destroy_process_group()")
+    serve_every_backend()
     dist.init_process_group(
-        NAME, store=open_store(comm), rank=comm.rank, world_size=comm.size, pg_options=comm
+        backend or machine.current.default_backend(),
+        store=open_store(comm),
+        rank=comm.rank,
+        world_size=comm.size,
+        pg_options=comm,
     )
+
+
+@functools.cache
+def serve_every_backend() -> Callable[..., Any]:
+    """From now on, a group under one of ours is ours too. Gives torch's own way to make one."""
+    create: Callable[..., Any] = private.create_group.get()
+
+    def create_group(*args: Any, **kwargs: Any) -> Any:
+        is_ours = isinstance(dist.group.WORLD, ProcessGroup) or isinstance(
+            kwargs.get("backend_options"), Communicator
+        )
+        if is_ours and args[3] != "fake":
+            return create_served(*args, **kwargs)
+        return create(*args, **kwargs)
+
+    private.create_group.set(create_group)
+    return create
+
+
+def create_served(*args: Any, **kwargs: Any) -> Any:
+    """Make a group as torch does, but one of ours that serves the backend in `args`."""
+    create = serve_every_backend()
+    size, rank, members, asked, *rest = args
+    name = machine.current.default_backend() if asked == "undefined" else str(asked)
+    config = _config_of(name)
+    device = kwargs.pop("device_id", None)  # torch would ask the group for that device's backend
+    token = _serving.set(name)
+    try:
+        group, store = create(size, rank, members, dist.Backend(NAME), *rest, **kwargs)
+    finally:
+        _serving.reset(token)
+    if isinstance(group, ProcessGroup):
+        private.rename_backend(group, group.backend, config)
+        group.bound_device_id = device
+    return group, store
+
+
+def _config_of(name: str) -> str:
+    if name == NAME:
+        return "npu:hccl"
+    if ":" not in name and name not in dist.Backend.backend_list:
+        raise ValueError(f"backend {name!r} is unknown; use 'gloo', 'nccl', 'hccl' or 'mpi'")
+    return str(dist.BackendConfig(dist.Backend(name)))
 
 
 def register() -> None:
@@ -61,9 +120,11 @@ def _create_group(request: Any, options: object) -> ProcessGroup:
 
     if default is None:
         _require_same_place(world, request.group_rank, request.group_size)
-        return ProcessGroup(world, request.store, owns_comm=False)
+        return ProcessGroup(world, request.store, _serving.get(), owns_comm=False)
     _require_same_place(world, default.rank(), default.size())
-    return ProcessGroup(world.group(request.global_ranks_in_group), request.store, owns_comm=True)
+    with on_host(_serving.get() == "gloo"):
+        comm = world.group(request.global_ranks_in_group)
+    return ProcessGroup(comm, request.store, _serving.get(), owns_comm=True)
 
 
 def _require_same_place(world: Communicator, rank: int, size: int) -> None:

@@ -1,6 +1,7 @@
 """Shows tensors to a Communicator as flat arrays, over their own memory where that can be."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -43,7 +44,7 @@ def view(tensor: torch.Tensor, *, reduces: bool, writes: bool) -> Array:
     dtype = bfloat16() if tensor.dtype == torch.bfloat16 else _DTYPES.get(tensor.dtype)
     if dtype is None:
         if reduces:
-            raise UnsupportedError(f"hccl cannot reduce {tensor.dtype}; convert it to a wider type")
+            raise UnsupportedError(f"{tensor.dtype} cannot be reduced; convert it to a wider type")
         dtype = np.dtype(f"u{tensor.element_size()}")  # float8 and its kin travel as their bits
     if tensor.numel() == 0:
         return np.empty(0, dtype)
@@ -71,14 +72,14 @@ def view(tensor: torch.Tensor, *, reduces: bool, writes: bool) -> Array:
 def _require_plain(tensor: torch.Tensor) -> None:
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
         kind = "nested" if tensor.is_nested else "quantized" if tensor.is_quantized else "sparse"
-        raise UnsupportedError(f"hccl cannot move {kind} tensors; pass a plain, dense one")
+        raise UnsupportedError(f"this call cannot move {kind} tensors; pass a plain, dense one")
     if tensor.device.type != "cpu":
         raise UnsupportedError(
-            f"this hccl moves only CPU tensors, and one is on {tensor.device}; pass tensor.cpu()"
+            f"fakehccl moves only CPU tensors, and one is on {tensor.device}; pass tensor.cpu()"
         )
     if private.is_wrapper(tensor):
         raise UnsupportedError(
-            f"hccl cannot move a {type(tensor).__name__}, which has no memory of its own; "
+            f"a group cannot move a {type(tensor).__name__}, which has no memory of its own; "
             "pass the tensor inside it, such as a DTensor's to_local()"
         )
 
@@ -96,6 +97,8 @@ class Landing:
     def __init__(self, targets: Sequence[Array], stage: Array | None = None) -> None:
         first = targets[0]
         is_flat = len(targets) == 1 and (first.ndim == 1 or first.flags.c_contiguous)
+        self._targets = targets
+        self._decode: Callable[[Array], Array] | None = None
         self._staged = () if is_flat else targets
         if stage is not None:
             self.array = stage
@@ -104,8 +107,15 @@ class Landing:
         else:
             self.array = np.empty(sum(target.size for target in targets), first.dtype)
 
+    def decode_from(
+        self, dtype: np.dtype[Any], growth: int, decode: Callable[[Array], Array]
+    ) -> None:
+        """Take `growth` elements of `dtype` for each, and deliver what `decode` makes of them."""
+        self.array = np.empty(growth * self.array.size, dtype)
+        self._staged, self._decode = self._targets, decode
+
     def deliver(self) -> None:
-        start = 0
+        start, result = 0, self.array if self._decode is None else self._decode(self.array)
         for target in self._staged:
-            target[...] = self.array[start : start + target.size].reshape(target.shape)
+            target[...] = result[start : start + target.size].reshape(target.shape)
             start += target.size

@@ -14,11 +14,14 @@ if TYPE_CHECKING:
 __all__ = ["distributed"]
 
 
-def distributed(comm: Communicator) -> AbstractContextManager[ModuleType]:
+def distributed(
+    comm: Communicator, backend: str | None = None
+) -> AbstractContextManager[ModuleType]:
     """Give torch.distributed for a `with` block, initialised with `comm` as its world.
 
     Every rank of `comm` enters the block, on process ranks or on MPI. Afterwards the groups are
-    destroyed, and torch's generator, default dtype and modes are as they were.
+    destroyed, and torch's generator, default dtype and modes are as they were. `backend` is the
+    one that the world serves: by default the device's, or "hccl" with a chip, or "gloo".
 
     >>> def program(comm):
     ...     with distributed(comm) as dist:
@@ -29,4 +32,4 @@ def distributed(comm: Communicator) -> AbstractContextManager[ModuleType]:
     # Only now, as it registers a backend: ranks that use just torch's tensors load `hooks`.
     from fakehccl.adapters.torch.session import Initialised
 
-    return Initialised(comm)
+    return Initialised(comm, backend)

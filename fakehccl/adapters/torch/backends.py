@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 import collectives
 from collectives.adapters.torch import private
-from collectives.adapters.torch.group import NAME
+from collectives.adapters.torch.registration import create_served, serve_every_backend
 from collectives.adapters.torch.store import open_store
 
 __tracebackhide__ = True
@@ -18,10 +18,11 @@ _monitored_barrier = private.Name("torch.distributed", "monitored_barrier")
 
 @contextmanager
 def replacing_backends(on_replacing: Callable[[str], None]) -> Iterator[None]:
-    """Make every group as "hccl"."""
+    """Make every group one of ours, the first included."""
+    serve_every_backend()
     # Every way to make a group ends in these functions, whatever name it was imported under.
     with (
-        private.create_group.replaced(_as_hccl(private.create_group.get(), on_replacing)),
+        private.create_group.replaced(_served(private.create_group.get(), on_replacing)),
         private.rendezvous.replaced(_rendezvous),
         private.nccl_timeout.replaced(dist.default_pg_timeout),
         _monitored_barrier.replaced(_plain_barrier),
@@ -36,19 +37,18 @@ def _rendezvous(url: str, rank: int, size: int, **options: Any) -> Iterator[tupl
     yield shared, world.rank if rank == -1 else rank, world.size if size == -1 else size
 
 
-def _as_hccl(create: Callable[..., Any], on_replacing: Callable[[str], None]) -> Callable[..., Any]:
-    def create_hccl(
+def _served(create: Callable[..., Any], on_replacing: Callable[[str], None]) -> Callable[..., Any]:
+    def create_group(
         size: int, rank: int, members: list[int], asked: str, shared: Any, *args: Any, **kwargs: Any
     ) -> Any:
         if asked == "fake":  # the program wants torch's own stand-in
             return create(size, rank, members, asked, shared, *args, **kwargs)
-        if asked != NAME:
-            on_replacing(asked)
+        on_replacing(asked)
         if size == -1:  # torch leaves the rendezvous of "mpi" to MPI
             shared, rank, size = next(_rendezvous("", -1, -1))
-        return create(size, rank, members, dist.Backend(NAME), shared, *args, **kwargs)
+        return create_served(size, rank, members, asked, shared, *args, **kwargs)
 
-    return create_hccl
+    return create_group
 
 
 def _plain_barrier(group: Any = None, timeout: object = None, wait_all_ranks: bool = False) -> None:

@@ -14,6 +14,7 @@ from collectives.adapters.torch.registration import finish_groups, init_process_
 from fakehccl.adapters.registry import Host
 from fakehccl.adapters.torch.backends import replacing_backends
 from fakehccl.adapters.torch.hooks import require_own_process
+from fakehccl.adapters.torch.machine import describing_machine
 from fakehccl.adapters.torch.settings import TorchSettings
 from fakehccl.adapters.torch.spawn import spawning_ranks
 
@@ -27,25 +28,31 @@ def serve(host: Host) -> Iterator[None]:
     def announce(asked: str) -> None:
         replaced = "default backend" if asked == "undefined" else f"backend {str(asked)!r}"
         where = "MPI" if host.backend == "mpi" else "emulated ranks"
-        host.say(f"torch.distributed's {replaced} is replaced by 'hccl' on {where}")
+        host.say(f"torch.distributed's {replaced} is served on {where}")
 
     host.at_end.append(finish_groups)
-    with replacing_backends(announce), spawning_ranks(host), _leaving_no_trace():
+    with (
+        describing_machine(),
+        replacing_backends(announce),
+        spawning_ranks(host),
+        _leaving_no_trace(),
+    ):
         yield
 
 
 class Initialised:
     """A class, since `contextmanager` cannot pass on an exception that is a frozen dataclass."""
 
-    def __init__(self, comm: Communicator) -> None:
-        self._comm = comm
+    def __init__(self, comm: Communicator, backend: str | None) -> None:
+        self._comm, self._backend = comm, backend
 
     def __enter__(self) -> ModuleType:
         require_own_process()
         with ExitStack() as stack:
+            stack.enter_context(describing_machine())
             stack.enter_context(replacing_backends(lambda asked: None))
             stack.enter_context(_leaving_no_trace())
-            init_process_group(self._comm)
+            init_process_group(self._comm, self._backend)
             self._stack = stack.pop_all()
         return dist
 
