@@ -84,6 +84,9 @@ class Host:
         self.backend = backend
         self.at_end: list[Callable[[], object]] = []
         """Called when the rank's program has ended well, while it can still make calls."""
+        self.is_script = False
+        self.wants_compiler = False
+        """The launcher was given `--mindspore-compiler`."""
 
     def say(self, text: str) -> None:
         """Tell the user of a script something, once for the whole job."""

@@ -69,6 +69,11 @@ def add_parser(subparsers: Any) -> None:
         metavar="CHECK",
         help=f"switch a check off; may be repeated: {', '.join(CHECKS)}",
     )
+    add(
+        "--mindspore-compiler",
+        action="store_true",
+        help="compile MindSpore's sharded graphs and make their calls, with no values",
+    )
     add("-m", nargs=argparse.REMAINDER, dest="module", help="a module to run, and its arguments")
     add("script", nargs=argparse.REMAINDER, help="a Python file, and its arguments")
     add = parser.add_argument_group("with --backend mpi").add_argument
@@ -125,6 +130,7 @@ def _check(args: argparse.Namespace) -> LaunchOptions:
         table_file=args.rank_table and os.path.abspath(args.rank_table),
         table=table,
         chip=chip,
+        mindspore_compiler=args.mindspore_compiler,
         mpiexec=args.mpiexec,
         hostfile=args.hostfile,
         mpiexec_args=tuple(args.mpiexec_args),

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from fakehccl.adapters.registry import Host
 from fakehccl.hccl.rank_table import RankTable
 from fakehccl.launcher.script import Script
 
@@ -19,7 +20,12 @@ class LaunchOptions:
     table: RankTable | None
     """What `table_file` holds. Ranks under MPI read the file themselves."""
     chip: str | None
+    mindspore_compiler: bool
     mpiexec: str | None
     hostfile: str | None
     mpiexec_args: tuple[str, ...]
     waived: tuple[str, ...] = ()
+
+    def brief(self, host: Host) -> None:
+        """Tell a rank's host what adapters need to know of the launch."""
+        host.is_script, host.wants_compiler = True, self.mindspore_compiler

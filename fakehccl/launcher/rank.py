@@ -70,6 +70,7 @@ class ScriptAlone:
     def __call__(self, host: ForkedRank) -> None:
         vars(host)["spawn"] = partial(self._spawn, host)
         host.own_modules = partial(_own_modules, self.options)
+        self.options.brief(host)
         host.keep(serve_frameworks(host))
         self.options.script.run()
 
@@ -121,6 +122,7 @@ def _join_job(host: ForkedRank, options: LaunchOptions, size: int) -> None:
     host.own_modules = partial(_own_modules, options)
     sys.stdin = text_input(partial(host.connection.ask, "input"))
     seed_generators(seed := rank_seed(options.seed, host.rank))
+    options.brief(host)
     host.keep(serve_frameworks(host, seed))
 
 

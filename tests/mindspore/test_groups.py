@@ -37,12 +37,12 @@ def test_the_size_is_left_to_the_framework_until_it_is_set():
         ms.reset_auto_parallel_context()
 
 
-@pytest.mark.parametrize("backend", [None, "hccl", "mccl"])
-def test_init_and_release(backend):
+def test_init_and_release():
     def program(comm):
-        communication.init(backend)
-        total = ms.ops.AllReduce()(ms.Tensor([comm.rank]))
-        communication.release()
+        for backend in (None, "hccl", "mccl"):
+            communication.init(backend)
+            total = ms.ops.AllReduce()(ms.Tensor([comm.rank]))
+            communication.release()
         return communication.get_rank(), communication.get_group_size(), total.item()
 
     assert fakehccl.run(program, 3) == [(0, 3, 3), (1, 3, 3), (2, 3, 3)]
@@ -81,10 +81,21 @@ def test_a_destroyed_group_is_gone_and_its_name_is_free():
     assert communication.get_group_size("pair") == 3
 
 
-def test_a_compilers_group_has_a_size_but_no_known_members():
-    assert communication.get_group_size("4-6301172352641561019") == 4
-    with pytest.raises(RuntimeError, match="no group '4-6301172352641561019'"):
-        communication.get_rank("4-6301172352641561019")
+def test_a_name_in_the_compilers_form_gives_its_size():
+    from hccl_test.manage.api import get_rank_size
+
+    assert communication.get_group_size("4-1234") == 4
+    assert get_rank_size("2-16453000547691086251") == 2
+    with pytest.raises(RuntimeError, match="no group '4-1234'"):
+        communication.get_rank("4-1234")
+
+
+def test_members_are_sorted_as_in_mindspore():
+    fakehccl.Hccl().rank_id, fakehccl.Hccl().rank_size = 3, 4
+    for _ in range(2):
+        communication.create_group("pair", [3, 1])
+    assert management.get_process_group_ranks("pair") == [1, 3]
+    assert communication.get_rank("pair") == 1
 
 
 @pytest.mark.parametrize("api", [distributed, ops_communication])

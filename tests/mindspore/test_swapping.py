@@ -1,15 +1,17 @@
 import inspect
 import sys
+import warnings
 
 import mindspore as ms
+import numpy as np
 import pytest
-from mindspore import communication
+from mindspore import communication, ops
 from mindspore.communication import _comm_helper
 
 import fakehccl
 from collectives import UnsupportedError
 from fakehccl.adapters.mindspore import swap_in
-from tests.support.launcher import on_both_backends, run
+from tests.mindspore.networks import Product, ones, shard_over
 
 pytestmark = pytest.mark.mindspore
 
@@ -38,21 +40,13 @@ def test_leaving_restores_everything_even_after_an_error():
     def use_and_fail():
         with swap_in():
             communication.init("mccl")
+            swap_in(compiler=True).close()
             assert changes(before)
             raise KeyError
 
     with pytest.raises(KeyError):
         use_and_fail()
     assert changes(before) == []
-
-
-def test_each_rank_may_swap_in_for_itself():
-    def program(comm):
-        with swap_in():
-            return ms.ops.AllReduce()(ms.Tensor([communication.get_rank()])).item()
-
-    assert fakehccl.run(program, 3) == [3, 3, 3]
-    assert not communication.GlobalComm.INITED
 
 
 def test_another_mindspore_is_refused_and_left_as_it_was(monkeypatch):
@@ -64,26 +58,70 @@ def test_another_mindspore_is_refused_and_left_as_it_was(monkeypatch):
     assert changes(before) == []
 
 
-SCRIPT = """
-import mindspore as ms
-from hccl_test.manage.api import Hccl
-from mindspore.communication import create_group, get_rank, init
-from mindspore.communication.management import get_local_rank
+def test_ranks_start_from_the_callers_settings_and_then_have_their_own(compiler):
+    def program(comm):
+        inherited = ms.get_context("mode"), ms.get_context("device_target"), ms.get_seed()
+        ms.set_seed(comm.rank)
+        ms.set_context(mode=comm.rank % 2)
+        comm.barrier()
+        own = ms.get_context("mode"), ms.get_seed()
+        ms.set_context(mode=ms.GRAPH_MODE)
+        net = Product(ms.Tensor(np.arange(64.0).repeat(32).reshape(64, 32), ms.float32), CUT, ROWS)
+        net.compile(ones(32, 32))
+        return inherited, own, net.w1.asnumpy()[0, 0]
 
-init()
-rank = get_rank()
-create_group("column", [rank % 2, rank % 2 + 2])
-total = ms.ops.AllReduce(group="column")(ms.Tensor([rank + 1.0]))
-with open(f"{rank}.txt", "w") as file:
-    print(Hccl().rank_id, get_local_rank(), total.item(), file=file)
-"""
+    assert (ones(2) + 1).sum().item() == 4  # after this, a fork would hang
+    ms.set_seed(7)
+    ms.set_device("Ascend")
+    shard_over(2)
+    inherited = ms.GRAPH_MODE, "Ascend", 7
+    assert fakehccl.run(program, 2) == [(inherited, (0, 0), 0), (inherited, (1, 1), 32)]
 
 
-@on_both_backends
-def test_the_launcher_swaps_us_in(backend, tmp_path):
-    (tmp_path / "train.py").write_text(SCRIPT)
-    fakehccl.RankTable.make(2, 2).save(tmp_path / "table.json")
-    done = run(tmp_path, "--backend", backend, "--rank-table", "table.json", "train.py")
-    assert done.returncode == 0, done.stdout + done.stderr
-    lines = [(tmp_path / f"{rank}.txt").read_text() for rank in range(4)]
-    assert lines == ["0 0 4.0\n", "1 1 6.0\n", "2 0 4.0\n", "3 1 6.0\n"]
+CUT, ROWS = ((1, 1), (2, 1)), ((1, 2),)
+
+
+@pytest.mark.parametrize(
+    "choose",
+    [lambda: ms.set_device("Ascend", 3), lambda: ms.set_context(device_target="Ascend")],
+)
+def test_ascend_is_served_on_the_cpu(swapped, choose):
+    choose()
+    ms.set_context(max_device_memory="28GB", ascend_config={"precision_mode": "force_fp32"})
+    ms.runtime.set_memory(max_size="28GB")
+    assert ms.get_context("device_target") == ms.get_current_device().device_target == "Ascend"
+    net = ms.nn.Dense(2, 1, weight_init="ones", bias_init="zeros")
+    optimizer = ms.nn.Adam(net.trainable_params(), learning_rate=0.5)
+    optimizer(ms.grad(net, None, optimizer.parameters)(ones(1, 2)))
+    ms.runtime.synchronize()
+    np.testing.assert_allclose(net.weight.asnumpy(), [[0.5, 0.5]], 1e-5)
+
+
+def test_in_place_methods_write_as_on_ascend(swapped):
+    weight = ms.Parameter(ms.Tensor([[4.0, 6.0], [8.0, 10.0]]))
+    assert weight.add_(ones(2, 2), alpha=-2).div_(2).mul_(3) is weight
+    weight[1].sub_(1)
+    assert weight.asnumpy().tolist() == [[3, 6], [8, 11]]
+    assert ms.grad(lambda x: (x * 2).mul_(x).sum())(ms.Tensor([3.0])).item() == 12
+    with pytest.raises(UnsupportedError, match="cannot apply add_ to this view"):
+        weight.T.add_(1)
+
+
+def total(x):
+    return ops.AllReduce()(x) + communication.get_group_size()
+
+
+def double(x):
+    return x * 2
+
+
+def test_eager_graphs_are_announced_once_and_local_ones_still_compile(swapped, capfd, tmp_path):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert ms.jit(double)(ones(1)).item() == 2
+        assert not caught
+        assert [ms.jit(total)(ones(1)).item() for _ in range(2)] == [2, 2]
+    [warning] = caught
+    assert ("runs eagerly" in str(warning.message), warning.filename) == (True, __file__)
+    assert "ERROR" not in capfd.readouterr().err
+    assert list(tmp_path.iterdir()) == []

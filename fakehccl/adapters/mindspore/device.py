@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
-from mindspore import context, device_manager
+from mindspore import Model, context, device_manager
 from mindspore._c_expression import DeviceManagerConf, ms_ctx_param
 from mindspore.parallel._utils import _is_in_auto_parallel_mode
 
@@ -18,6 +18,7 @@ from fakehccl.adapters.mindspore.mode import Patch, mode
 from fakehccl.hccl import state
 
 _BUILD_GRAPHS = ("mindspore.nn.", "mindspore.ops.", "mindspore.mint.", "mindspore.train.amp")
+_BUILD = Model._init
 
 
 def is_alone() -> bool:
@@ -37,6 +38,8 @@ def _device_for(frame: FrameType | None, actual: str) -> str:
     while frame is not None and frame.f_globals is vars(context):
         frame = frame.f_back
     asker = str(frame and frame.f_globals.get("__name__"))
+    if frame is not None and frame.f_code is _BUILD.__code__:  # it only checks the name
+        return "Ascend" if mode.compiles or mode.device == "Ascend" else actual
     if not asker.startswith("mindspore."):
         return "Ascend" if mode.device == "Ascend" else actual
     if actual == "CPU" and mode.compiles and asker.startswith(_BUILD_GRAPHS):
@@ -74,13 +77,27 @@ class _Devices:
 
 
 def patches() -> Iterator[Patch]:
-    get_param, devices = context._Context.get_param, _Devices()
+    get_param, preprocess = context._Context.get_param, Model._exec_preprocess
+    devices = _Devices()
 
     def get_parameter(self: Any, parameter: Any) -> Any:
         value = get_param(self, parameter)
         is_target = parameter == ms_ctx_param.device_target
         return _device_for(sys._getframe(1), value) if is_target else value
 
+    # The CPU has no queue to sink a dataset into. `Model.train` sees to that by itself.
+    def build(
+        model: Any, train: Any, valid: Any, sink_size: int, epoch: int, sink_mode: bool
+    ) -> None:
+        _BUILD(model, train, valid, sink_size, epoch, sink_mode=False)
+
+    def open_dataset(
+        model: Any, is_train: bool, dataset: Any, dataset_sink_mode: bool, **options: object
+    ) -> Any:
+        return preprocess(model, is_train, dataset, False, **options)
+
+    yield Model, "_init", build
+    yield Model, "_exec_preprocess", open_dataset
     yield context._Context, "get_param", get_parameter
     for module in (context, device_manager):
         yield module, "_need_reset_device_target_for_ps", _choose

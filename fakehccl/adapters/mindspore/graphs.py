@@ -38,6 +38,8 @@ class _Router:
         self._compiled: dict[str, CompiledGraph] = {}
         self._eager: weakref.WeakSet[Any] = weakref.WeakSet()
         """The cells and functions that are known to hold a collective."""
+        self._phases: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
+        """Those for which each eager cell has been asked to compile."""
         self._has_told = False
 
     def _compile(self, owner: Any, executor: Any, attempt: Callable[[], _T]) -> _T | None:
@@ -95,7 +97,14 @@ class _Router:
         def compile_graph(executor: Any, cell: Any, *args: object, **kwargs: Any) -> Any:
             attempt = functools.partial(compile_cell, executor, cell, *args, **kwargs)
             result = self._compile(cell, executor._graph_executor, attempt)
-            return result or (kwargs.get("phase", "predict"), False)
+            if result is not None:
+                return result
+            phase = kwargs.get("phase", "predict")
+            if phase not in (done := self._phases.setdefault(cell, set())):
+                done.add(phase)
+                # With `parameter_broadcast=True`, this is how a compile ends.
+                api._pynative_executor.parameter_broadcast(cell, phase)
+            return phase, False
 
         def run_graph(executor: Any, cell: Any, *args: object, phase: str = "") -> Any:
             if phase in self._compiled:
@@ -105,7 +114,7 @@ class _Router:
 
         def call(cell: Any, *args: object, **kwargs: object) -> Any:
             cell.compile(*args, **kwargs)
-            if cell not in self._eager or cell.compile_phase in self._compiled:
+            if cell not in self._phases or cell.compile_phase in self._compiled:
                 return compile_and_run(cell, *args, **kwargs)
             with self._eagerly():
                 return cell(*args, **kwargs)

@@ -26,7 +26,8 @@ def _refuse(*args: object, **kwargs: object) -> NoReturn:
 class _MindSporeHooks(Hooks):
     @contextmanager
     def serve(self, host: Host) -> Iterator[None]:
-        with swap_in(), mock.patch.object(mode, "say", host.say):
+        say = host.say if host.is_script else mode.say
+        with swap_in(compiler=host.wants_compiler), mock.patch.object(mode, "say", say):
             yield
 
     @contextmanager

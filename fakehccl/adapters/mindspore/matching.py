@@ -15,8 +15,9 @@ from collectives._calls.buffers import Transfer
 from collectives._calls.hooks import Event
 from collectives._diagnostics.format import add_note
 from fakehccl._dry_run import DryRun, dry_run
-from fakehccl._run import as_cluster, check_program, run
+from fakehccl._run import run
 from fakehccl.adapters.mindspore.swapping import swap_in
+from fakehccl.emulation.settings import as_cluster, check_program
 from fakehccl.hccl import manage
 from fakehccl.hccl.cluster import TableLike
 

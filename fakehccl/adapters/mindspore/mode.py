@@ -5,8 +5,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from collectives._diagnostics.callsite import call_site
+
 Patch = tuple[Any, str, Any]
 """An object, the name of its attribute, and the new value."""
+
+
+def _warn(text: str) -> None:
+    warnings.warn_explicit(text, UserWarning, *call_site())
 
 
 @dataclass
@@ -16,7 +22,7 @@ class Mode:
     """Sharded graphs go through MindSpore's compiler for Ascend."""
     device: str = "CPU"
     """The device that the program asked for. Kernels run on the CPU in any case."""
-    say: Callable[[str], object] = warnings.warn
+    say: Callable[[str], object] = _warn
 
 
 mode = Mode()

@@ -44,9 +44,11 @@ def _patch(stack: ExitStack) -> None:
 
     try:
         from fakehccl.adapters.mindspore import device, graphs, groups, refusals
-        from fakehccl.adapters.mindspore.eager import functions, operators
+        from fakehccl.adapters.mindspore.eager import functions, gradients, in_place, operators
 
-        for module in (groups, device, graphs, refusals, operators, functions):
+        # The order matters: operators and functions replace what refusals has put in.
+        modules = groups, device, graphs, refusals, operators, functions, gradients, in_place
+        for module in modules:
             for owner, name, value in module.patches():
                 is_new = name == "__setattr_flag__"
                 stack.enter_context(mock.patch.object(owner, name, value, create=is_new))

@@ -99,6 +99,7 @@ class MpiRank(RankHost):
         seed = None if options.seed is None else rank_seed(options.seed, self.rank)
         if seed is not None:
             seed_generators(seed)
+        options.brief(self)
         _for_life.enter_context(serve_frameworks(self, seed))
         sys.path.insert(0, options.script.import_root)
         os._exit = partial(self._exit, os._exit, os.getpid())

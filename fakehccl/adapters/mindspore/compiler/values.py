@@ -33,8 +33,12 @@ def _refuse(*args: object, **kwargs: object) -> NoReturn:
     )
 
 
+def _is_missing(value: object) -> bool:
+    return getattr(type(value), "__fallback__", None) is _refuse
+
+
 def refuse_missing(*arguments: object) -> None:
-    if any(getattr(type(argument), "__fallback__", None) is _refuse for argument in arguments):
+    if any(map(_is_missing, arguments)):
         _refuse()
 
 
@@ -69,20 +73,28 @@ def result(kind: Any) -> Any:
 
 def forget(parameter: Any) -> None:
     """A step would have changed this parameter, so the values that it holds are out of date."""
-    if not hasattr(parameter, "__fallback__"):
+    if not _is_missing(parameter):
         if not parameter.has_init:  # a graph for the CPU would read it in C++, past any refusal
             parameter.assign_value(poisoned(parameter.shape, to_array(parameter).dtype))
         parameter.__class__ = _without_values(parameter.__class__)
 
 
 def patches() -> Iterator[Patch]:
-    initialize = ms.Tensor.__init__
+    initialize, set_data = ms.Tensor.__init__, ms.Parameter.set_data
 
     def copy(tensor: Any, input_data: object = None, *args: object, **kwargs: object) -> None:
         refuse_missing(input_data)
         initialize(tensor, input_data, *args, **kwargs)
 
+    @functools.wraps(set_data)
+    def assign(parameter: Any, data: object, *args: object, **kwargs: object) -> Any:
+        if not _is_missing(data):
+            return set_data(parameter, data, *args, **kwargs)
+        forget(parameter)
+        return parameter
+
     yield ms.Tensor, "__init__", copy
+    yield ms.Parameter, "set_data", assign
 
 
 _REFUSING = type("Refusing", (Initializer,), {"_initialize": _refuse})()

@@ -4,20 +4,23 @@ These follow `ops/_grad_experimental/grad_comm_ops.py` in the wheel, also where 
 the mathematics: a broadcast hands each rank its own gradient back, unreduced.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 from unittest import mock
 
 import numpy as np
-from mindspore import Tensor, ops
+from mindspore import Tensor, nn, ops
 from mindspore.common._grad_function import _Function
 from mindspore.graph.api import _pynative_executor
+from mindspore.ops.composite import base
+from mindspore.ops.function.grad import grad_func
 
 from collectives._calls.arrays import Array
 from collectives.errors import UnsupportedError
 from fakehccl.adapters.mindspore import groups
 from fakehccl.adapters.mindspore.eager.tensors import to_array, to_tensor
+from fakehccl.adapters.mindspore.mode import Patch
 from fakehccl.adapters.mindspore.requests import Request, request
 
 __tracebackhide__ = True
@@ -119,6 +122,27 @@ def _gradient(call: Request, attributes: Mapping[str, Any], x: Array, y: Array, 
         case _:
             run("send", dy, dst=options["src"], tag=options["tag"])
             return np.zeros_like(x)
+
+
+def patches() -> Iterator[Patch]:
+    run_forward = base._pynative_func_grad_forward
+
+    def forward(fn: Any, /, *args: object, **kwargs: object) -> Any:
+        """After an error MindSpore goes on recording, so the next gradient would be a second."""
+        was_recording = _pynative_executor.grad_flag()
+        required_grad = isinstance(fn, nn.Cell) and fn.requires_grad
+        try:
+            return run_forward(fn, *args, **kwargs)
+        except BaseException:
+            if isinstance(fn, nn.Cell):
+                fn.requires_grad = required_grad
+            if not was_recording:
+                _pynative_executor.clear_res()
+                _pynative_executor.set_grad_flag(False)
+            raise
+
+    for module in (base, grad_func):
+        yield module, "_pynative_func_grad_forward", forward
 
 
 def keeping_dependencies() -> AbstractContextManager[object]:
