@@ -6,13 +6,14 @@ import ast
 import builtins
 import copyreg
 import io
+import marshal
 import pickle
 import reprlib
 import sys
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from itertools import islice
-from types import TracebackType
+from types import CodeType, TracebackType
 from typing import Any, NamedTuple
 
 from collectives._diagnostics.format import add_note, format_error
@@ -52,6 +53,8 @@ def dump_program(program: object, by_value: Iterable[str], reduce: Reducer) -> b
 
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc,name-defined]
         def reducer_override(self, found: object) -> Any:
+            if isinstance(found, CodeType):  # cloudpickle would drop the name of its file
+                return marshal.loads, (marshal.dumps(found),)
             own = reduce(found)
             return super().reducer_override(found) if own is NotImplemented else own
 
