@@ -88,7 +88,6 @@ CUT, ROWS = ((1, 1), (2, 1)), ((1, 2),)
 def test_ascend_is_served_on_the_cpu(swapped, choose):
     choose()
     ms.set_context(max_device_memory="28GB", ascend_config={"precision_mode": "force_fp32"})
-    ms.runtime.set_memory(max_size="28GB")
     assert ms.get_context("device_target") == ms.get_current_device().device_target == "Ascend"
     net = ms.nn.Dense(2, 1, weight_init="ones", bias_init="zeros")
     optimizer = ms.nn.Adam(net.trainable_params(), learning_rate=0.5)

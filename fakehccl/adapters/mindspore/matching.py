@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from collectives import Communicator, Trace, Work
+from collectives._calls import access
 from collectives._calls.buffers import Transfer
 from collectives._calls.hooks import Event
 from collectives._diagnostics.format import add_note
@@ -50,10 +51,10 @@ def compile_ranks(
     logs = [_Log() for _ in range(size)]
 
     def record(comm: Communicator, *args: object) -> Any:
-        for handle in (comm, manage.get_communicator()):
-            handle._dispatcher.watchers.append(logs[comm.rank])
+        log, world = logs[comm.rank], manage.get_communicator()
         try:
-            return fn(comm, *args)
+            with access.watching(comm, log), access.watching(world, log):
+                return fn(comm, *args)
         except Exception as error:
             add_note(error, f"raised while compiling rank {comm.rank} of {size}")
             raise
