@@ -9,7 +9,7 @@ from typing import Any
 from collectives._checks.waivers import CHECKS, as_waived
 from fakehccl.emulation.settings import as_cluster
 from fakehccl.hccl.chips import CHIPS, find_chip
-from fakehccl.hccl.rank_table import RankTable
+from fakehccl.hccl.cluster import as_table
 from fakehccl.launcher.emulated import check_size, run_emulated
 from fakehccl.launcher.options import LaunchOptions
 from fakehccl.launcher.script import Script
@@ -102,7 +102,7 @@ def main(args: argparse.Namespace) -> int:
 
 def _check(args: argparse.Namespace) -> LaunchOptions:
     script = _script(args)
-    table = None if args.rank_table is None else RankTable.load(args.rank_table)
+    table = as_table(args.rank_table, args.chip)
     chip = None if args.chip is None else find_chip(args.chip).name
     size, waived = args.size, as_waived(args.waive)
     if size is not None or table is not None:

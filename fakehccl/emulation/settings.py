@@ -73,6 +73,6 @@ def as_size(size: object) -> int:
 def as_cluster(
     size: object, rank_table: TableLike | None, chip: str | None, waive: Waive = ()
 ) -> Cluster:
-    table = as_table(rank_table)
+    table = as_table(rank_table, chip)
     count = as_size(table.size if table and size is None else size)
     return Cluster.describe(count, table, chip, waive)

@@ -7,13 +7,18 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from collectives._calls.arguments import as_integer
-from collectives._checks.waivers import Waive, as_waived
+from collectives._checks.waivers import Waive, as_waived, how_to_waive
 from fakehccl.hccl.chips import Chip, find_chip
-from fakehccl.hccl.rank_table import MAX_RANKS, RankTable, fill_servers
+from fakehccl.hccl.rank_table import (
+    MAX_RANKS,
+    RankTable,
+    RankTableError,
+    fill_servers,
+    find_flaw,
+    read_rank_table,
+)
 
 TableLike = RankTable | str | os.PathLike[str]
-
-_DEVICES_IN_A_SERVER = 8
 
 
 @dataclass(frozen=True)
@@ -35,7 +40,7 @@ class Cluster:
         waive: Waive = (),
     ) -> Cluster:
         """Check a user's `size`, `rank_table` and `chip`, alone and against each other."""
-        table = as_table(rank_table)
+        table = as_table(rank_table, chip)
         if size is None:
             if table is None:
                 raise TypeError("give the number of ranks, or a rank table")
@@ -48,13 +53,27 @@ class Cluster:
                 f"the size is {size}, but the rank table has {table.size} ranks; "
                 "leave the size out, and the table sets it"
             )
-        return cls(size, table, None if chip is None else find_chip(chip), as_waived(waive))
+        cluster = cls(size, table, None if chip is None else find_chip(chip), as_waived(waive))
+        if "rank-table" not in cluster.waived and (objection := cluster._objection()):
+            raise RankTableError(f"{objection}.\n{how_to_waive('rank-table')}")
+        return cluster
+
+    def _objection(self) -> str | None:
+        chip, table = self.chip, self.given_table
+        if chip is None or (table is None and chip.most_ranks is None):
+            return None
+        if table is not None and (flaw := find_flaw(table, chip.table_versions)):
+            return flaw
+        objection = chip.world_objection(self.table)
+        return objection and f"Ascend {chip.name} {objection}; change the world, or the chip"
 
     @cached_property
     def table(self) -> RankTable:
-        """The user's table. Failing that, one server; or, for a named chip, servers of 8."""
-        per_server = _DEVICES_IN_A_SERVER if self.chip else self.size
-        return self.given_table or fill_servers(self.size, per_server)
+        """The user's table. Failing that, one server; or, for a named chip, one that fits it."""
+        if self.given_table is not None or self.chip is None:
+            return self.given_table or fill_servers(self.size, self.size)
+        per_server = self.chip.devices_in_a_server(self.size)
+        return fill_servers(self.size, per_server, self.chip.table_versions[0])
 
     def environment(self, rank: int, table_file: str | os.PathLike[str]) -> dict[str, str]:
         """Return the variables that place `rank`, given a file that holds `self.table`."""
@@ -69,13 +88,13 @@ class Cluster:
         }
 
 
-def as_table(table: TableLike | None) -> RankTable | None:
-    """Load `table` if it is a path."""
+def as_table(table: TableLike | None, chip: str | None = None) -> RankTable | None:
+    """Load `table` if it is a path. With a chip, its flaws are errors later and get no warning."""
     if table is None or isinstance(table, RankTable):
         return table
     if not isinstance(table, str | os.PathLike):
         raise TypeError(f"rank_table must be a RankTable or a path, not {type(table).__name__}")
-    return RankTable.load(table)
+    return read_rank_table(table, warns_of_flaws=chip is None)
 
 
 def at_least(least: int, value: int, name: str) -> int:

@@ -25,6 +25,11 @@ def create_group(group: str, rank_num: int, rank_ids: Iterable[int]) -> None:
     if group in caller.groups and caller.groups[group].creator == caller.rank:
         raise _refusal(f"group {group!r} exists already; destroy it first, or use another name")
     cluster = caller.cluster
+    if cluster.chip and not isinstance(rank_ids, list):
+        raise TypeError(
+            f"rank_ids is a {type(rank_ids).__name__}, but HCCL takes only a list of integers; "
+            "pass list(rank_ids)"
+        )
     members = _as_members(rank_num, rank_ids, cluster.size)
     if caller.rank not in members:
         raise _refusal(

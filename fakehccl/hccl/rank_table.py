@@ -6,7 +6,7 @@ import json
 import operator
 import os
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from collectives._files import write_file
@@ -16,6 +16,7 @@ from fakehccl.hccl.table_json import RankTableError, read_json
 __all__ = ["Device", "RankTable", "RankTableError"]
 
 MAX_RANKS = 2**18  # so that whatever `make` gives can be saved and loaded again
+_MOST_FLAWS = 4
 
 
 class RankTable:
@@ -26,6 +27,10 @@ class RankTable:
             raise TypeError("call RankTable.load(path) or RankTable.make(servers, devices)")
         self._devices = tuple(devices)
         self._pods = dict(pods or {})
+        self._version: str | None = None
+        self._path: str | None = None
+        """Set if it was read from a file. The next is what HCCL would reject there."""
+        self._flaws: list[str] = []
         servers: dict[str, list[int]] = {}
         for rank, device in enumerate(self._devices):
             servers.setdefault(device.server_id, []).append(rank)
@@ -34,11 +39,7 @@ class RankTable:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> RankTable:
         """Read a table in any of HCCL's forms. Warn of what we accept and HCCL may not."""
-        top = read_json(os.fsdecode(path))
-        table = cls(*read_table(top))
-        for doubt in top.source.doubts:
-            warnings.warn(f"{top.source.path}: {doubt}", stacklevel=2)
-        return table
+        return read_rank_table(path)
 
     @classmethod
     def make(cls, servers: int, devices: int) -> RankTable:
@@ -81,7 +82,31 @@ class RankTable:
         return self._servers[self._devices[rank].server_id]
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write version 1.0, or 1.2 if there are super pods. Only ids are written, no addresses."""
+        """Write version 1.0, 1.2 if there are super pods, or 2.0 if it was read as that.
+
+        Only ids are written, no addresses.
+        """
+        document = self._as_ranks() if self._version == "2.0" else self._as_servers()
+        write_file(path, json.dumps(document, indent=2).encode(), b"\n")
+
+    def _as_ranks(self) -> dict[str, Any]:
+        ranks = [
+            {
+                "rank_id": rank,
+                "local_id": device,
+                "device_id": device,
+                "level_list": [{"net_layer": 0, "net_instance_id": server}],
+            }
+            for rank, (server, device) in enumerate(self._devices)
+        ]
+        return {
+            "version": "2.0",
+            "status": "completed",
+            "rank_count": self.size,
+            "rank_list": ranks,
+        }
+
+    def _as_servers(self) -> dict[str, Any]:
         document: dict[str, Any] = {
             "version": "1.2" if self._pods else "1.0",
             "status": "completed",
@@ -102,7 +127,7 @@ class RankTable:
                 {"super_pod_id": pod, "server_list": [{"server_id": server} for server in servers]}
                 for pod, servers in self.super_pods.items()
             ]
-        write_file(path, json.dumps(document, indent=2).encode(), b"\n")
+        return document
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, RankTable):
@@ -116,6 +141,28 @@ class RankTable:
         return f"<RankTable: size {self.size}, servers {len(self._servers)}>"
 
 
-def fill_servers(size: int, per_server: int) -> RankTable:
+def read_rank_table(path: str | os.PathLike[str], *, warns_of_flaws: bool = True) -> RankTable:
+    top = read_json(os.fsdecode(path))
+    devices, pods, version = read_table(top)
+    table, source = RankTable(devices, pods), top.source
+    table._version, table._path, table._flaws = version, source.path, source.flaws[:_MOST_FLAWS]
+    for doubt in source.doubts + (table._flaws if warns_of_flaws else []):
+        warnings.warn(f"{source.path}: {doubt}", stacklevel=3)
+    return table
+
+
+def find_flaw(table: RankTable, versions: Sequence[str | None]) -> str | None:
+    """Say why an HCCL that reads these versions would reject the table's file, if it has one."""
+    if table._path is not None and table._version not in versions:
+        return (
+            f"{table._path}: the table has version {table._version or 'none'}, which this chip "
+            f"does not read; write it as version {' or '.join(filter(None, versions))}"
+        )
+    return f"{table._path}: {table._flaws[0]}" if table._flaws else None
+
+
+def fill_servers(size: int, per_server: int, version: str | None = None) -> RankTable:
     """Place `size` ranks on servers of `per_server` devices. The last server may be part full."""
-    return RankTable(Device(f"server{r // per_server}", r % per_server) for r in range(size))
+    table = RankTable(Device(f"server{r // per_server}", r % per_server) for r in range(size))
+    table._version = version
+    return table

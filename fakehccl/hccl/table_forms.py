@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import ipaddress
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from fakehccl.hccl.table_json import Entry
+
+_LONGEST_SERVER_ID = 64
 
 
 class Device(NamedTuple):
@@ -21,8 +24,8 @@ class _Claim(NamedTuple):
     entry: Entry
 
 
-def read_table(table: Entry) -> tuple[list[Device], dict[str, str]]:
-    """Return the devices in rank order, and each server's super pod if there are any."""
+def read_table(table: Entry) -> tuple[list[Device], dict[str, str], str | None]:
+    """Return the devices in rank order, each server's super pod if any, and the version."""
     _check_status(table)
     version = _version(table)
     if version is None:
@@ -30,13 +33,54 @@ def read_table(table: Entry) -> tuple[list[Device], dict[str, str]]:
     else:
         claims = _from_ranks(table) if version == "2.0" else _from_servers(table)
     devices = _in_rank_order(table, list(claims))
+    if version != "2.0":
+        table.source.flaws += _flaws_before_2_0(table, devices)
     pods = _super_pods(table, devices) if version == "1.2" and "super_pod_list" in table else {}
     if version != "2.0" and table.source.first_unquoted:
-        table.source.doubts.append(
+        table.source.flaws.append(
             f"{table.source.first_unquoted} is a JSON number. Before version 2.0, HCCL refuses "
             "numbers: put each one in quotes before you use this table on hardware"
         )
-    return devices, pods
+    return devices, pods, version
+
+
+def _flaws_before_2_0(table: Entry, devices: list[Device]) -> Iterator[str]:
+    if "status" not in table:
+        yield 'the table has no "status", which HCCL requires; add "status": "completed"'
+    last_ranks: dict[str, int] = {}
+    for rank, (server, _) in enumerate(devices):
+        if last_ranks.get(server, rank - 1) != rank - 1:
+            yield (
+                f"server {server!r} has ranks {last_ranks[server]} and {rank} but not those "
+                "between, which HCCL forbids; give each server consecutive ranks"
+            )
+            break
+        last_ranks[server] = rank
+    longest = max((device.server_id for device in devices), key=len)
+    if len(longest) > _LONGEST_SERVER_ID:
+        yield (
+            f"a server_id has {len(longest)} characters, and HCCL takes at most "
+            f"{_LONGEST_SERVER_ID}; shorten {longest[:40]!r}..."
+        )
+
+
+def _place(server: Entry, device: Entry) -> Device:
+    """An absent or empty `device_ip` passes: one server needs none."""
+    place = Device(server["server_id"].text(), device["device_id"].number())
+    address = device["device_ip"].value if "device_ip" in device else ""
+    if address != "" and not _is_address(str(address).strip()):
+        device.source.flaws.append(
+            f"{device.where}.device_ip is {str(address)[:40]!r}, which HCCL cannot connect to; "
+            "give the address that /etc/hccn.conf has for the device"
+        )
+    return place
+
+
+def _is_address(text: str) -> bool:
+    try:
+        return not ipaddress.ip_address(text).is_unspecified
+    except ValueError:
+        return False
 
 
 def _check_status(table: Entry) -> None:
@@ -61,6 +105,8 @@ def _version(table: Entry) -> str | None:
     version = written if "." in written else f"{written}.0"
     if version not in ("1.0", "1.2", "2.0"):
         raise table["version"].error(f'is {written[:40]!r}, but must be "1.0", "1.2" or "2.0"')
+    if version != written and isinstance(table["version"].value, str):
+        table.source.flaws.append(f'version is "{written}", which HCCL rejects; write "{version}"')
     return version
 
 
@@ -76,10 +122,15 @@ def _counted(table: Entry, list_key: str, count_key: str) -> list[Entry]:
 
 
 def _from_servers(table: Entry) -> Iterator[_Claim]:
+    listed: dict[str, Entry] = {}
     for server in _counted(table, "server_list", "server_count"):
-        server_id = server["server_id"].text()
+        if (first := listed.setdefault(server["server_id"].text(), server)) is not server:
+            table.source.flaws.append(
+                f"{server.where} repeats the server_id of {first.where}, which HCCL rejects; "
+                "list each server once, with all of its devices"
+            )
         for device in server["device"].elements():
-            place = Device(server_id, device["device_id"].number())
+            place = _place(server, device)
             yield _Claim(device["rank_id"].number(), place, device)
 
 
@@ -107,13 +158,13 @@ def _from_lab_groups(table: Entry) -> Iterator[_Claim]:
             raise instance.error(
                 f"has {len(devices)} devices, but with deploy_mode an instance is one rank on one"
             )
-        place = Device(instance["server_id"].text(), devices[0]["device_id"].number())
+        place = _place(instance, devices[0])
         yield _Claim(instance["rank_id"].number(), place, instance)
 
 
 def _from_cloud_groups(table: Entry) -> Iterator[_Claim]:
     found = [
-        (Device(instance["server_id"].text(), device["device_id"].number()), device, instance)
+        (_place(instance, device), device, instance)
         for instance in _instances(table)
         for device in instance["devices"].elements()
     ]

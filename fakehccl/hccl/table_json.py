@@ -23,6 +23,8 @@ class Source:
     path: str
     first_unquoted: str | None = None
     doubts: list[str] = field(default_factory=list)
+    flaws: list[str] = field(default_factory=list)
+    """What we can read and HCCL would reject."""
 
 
 @dataclass(slots=True)

@@ -68,11 +68,11 @@ def test_a_result_with_absent_peers_has_a_shape_and_no_values(hccl):
 
 
 def test_a_table_and_a_chip_reach_the_lone_rank(hccl, tmp_path):
-    hccl.rank_id, hccl.rank_table, hccl.chip = 3, write(tmp_path, version_1_0()), "310p"
-    assert (hccl.rank_size, hccl.chip, hccl.get_local_rank_id()) == (4, "310P", 1)
+    hccl.rank_id, hccl.rank_table, hccl.chip = 3, write(tmp_path, version_1_0()), "910b"
+    assert (hccl.rank_size, hccl.chip, hccl.get_local_rank_id()) == (4, "910B", 1)
     assert hccl.rank_table.devices[3] == ("node9", 5)
-    with pytest.raises(collectives.UnsupportedError, match="310P cannot reduce int64"):
-        collectives.init().all_reduce(np.int64(1))
+    with pytest.raises(collectives.UnsupportedError, match="910B cannot reduce float64"):
+        collectives.init().all_reduce(np.float64(1))
     hccl.rank_size = 8
     with pytest.raises(ValueError, match="the size is 8, but the rank table has 4 ranks"):
         collectives.init()

@@ -62,7 +62,7 @@ def make_calls(graph: Graph, rank: int) -> None:
 def _open(name: str) -> Communicator:
     members, caller = groups.compiler_groups.get(name), state.current()
     if members and (name not in caller.groups or caller.groups[name].creator != caller.rank):
-        manage.create_group(name, len(members), members)
+        manage.create_group(name, len(members), list(members))
     return groups.communicator(name)
 
 
