@@ -1,52 +1,54 @@
-"""What PyTorch costs on emulated ranks: memory at 64 of them, and time beside torchrun's."""
+"""What process ranks cost: memory at scale, and time beside torchrun's and gloo's."""
 
-import os
 import re
 import runpy
-import subprocess
 import sys
 import tempfile
 import time
-from importlib.util import find_spec
 from pathlib import Path
 
 import fakehccl
 from benchmarks.figure import Figure
+from benchmarks.processes import fakehccl_run, finish
 from collectives import Communicator
 from fakehccl.jobs.environment import LOOPBACK, free_port
 
-SCRIPT = str(Path(__file__).parents[1] / "examples" / "torch_transformer.py")
+ROOT = Path(__file__).parents[1]
+SCRIPT = str(ROOT / "examples" / "torch_transformer.py")
+TRAINER = str(ROOT / "tests" / "pytorch" / "libraries" / "with_trainer.py")
+
+_SMALL_ALL_REDUCES = """
+import time, torch, torch.distributed as dist
+dist.init_process_group("gloo")
+x, rounds = torch.zeros(1, dtype=torch.float64), []
+for _ in range(7):
+    started = time.perf_counter()
+    for _ in range(300):
+        dist.all_reduce(x)
+    rounds.append((time.perf_counter() - started) / 300)
+if dist.get_rank() == 0:
+    print("seconds", sorted(rounds)[3])
+dist.destroy_process_group()
+"""
+
+_NUMPY_RANKS = """
+import numpy as np, collectives
+comm = collectives.init()
+for _ in range(5):
+    assert comm.all_reduce(np.ones(100)).sum() == 100 * comm.size
+    comm.sendrecv(comm.rank, (comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size)
+"""
 
 
-def emulated(size: int) -> list[str]:
-    return [sys.executable, "-m", "fakehccl", "run", "-n", str(size), SCRIPT]
-
-
-def _torchrun(size: int) -> list[str]:
+def torchrun(size: int) -> list[str]:
     address = [f"--master-addr={LOOPBACK}", f"--master-port={free_port()}"]
-    return [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        f"--nproc-per-node={size}",
-        *address,
-        SCRIPT,
-    ]
+    return [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={size}", *address]
 
 
-def losses_and_gibibytes(command: list[str]) -> tuple[list[float], float]:
-    """The losses that a command prints, and the peak resident memory of its largest process."""
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    with tempfile.TemporaryFile("w+") as output:
-        process = subprocess.Popen(command, stdout=output, stderr=output, env=environment)
-        _, status, usage = os.wait4(process.pid, 0)
-        process.returncode = os.waitstatus_to_exitcode(status)
-        output.seek(0)
-        text = output.read()
-    if process.returncode:
-        raise RuntimeError(f"{' '.join(command)} failed:\n{text}")
-    unit = 1 if sys.platform == "darwin" else 1024
-    return [float(x) for x in re.findall(r"loss (\S+)", text)], usage.ru_maxrss * unit / 2**30
+def losses_and_gibibytes(size: int) -> tuple[list[float], float]:
+    """Of the transformer example on emulated ranks."""
+    done = finish([*fakehccl_run(size), SCRIPT], samples_memory=True)
+    return [float(loss) for loss in re.findall(r"loss (\S+)", done.output)], done.gibibytes
 
 
 def losses_of_one_process() -> list[float]:
@@ -59,13 +61,7 @@ def losses_of_one_process() -> list[float]:
         return [loss.item() for loss in example["train"](example["Transformer"]())]
 
 
-def _seconds(command: list[str]) -> float:
-    start = time.perf_counter()
-    losses_and_gibibytes(command)
-    return time.perf_counter() - start
-
-
-def _seconds_in_process(size: int) -> float:
+def _seconds_as_a_test(size: int) -> float:
     """As under pytest, which has imported torch once for all the tests."""
     from torch.nn.parallel import DistributedDataParallel
 
@@ -73,31 +69,58 @@ def _seconds_in_process(size: int) -> float:
 
     example = runpy.run_path(SCRIPT)
 
-    def test(comm: Communicator) -> list[object]:
+    def test(comm: Communicator) -> None:
         with distributed(comm):
             model = DistributedDataParallel(example["Transformer"]())
-            return list(example["train"](model, comm.rank, comm.size))
+            list(example["train"](model, comm.rank, comm.size))
 
     start = time.perf_counter()
-    fakehccl.run(test, size)
+    fakehccl.run(test, size, engine="process")
     return time.perf_counter() - start
 
 
-def measure() -> list[Figure]:
-    if find_spec("torch") is None:
-        print("torch_ranks: not measured, as PyTorch is not installed", file=sys.stderr)
-        return []
-    losses, gibibytes = losses_and_gibibytes(emulated(64))
+def _best_seconds(script: str, folder: str) -> tuple[float, float]:
+    """Under torchrun and under our launcher, on 4 ranks, taken in turns."""
+    rounds = [
+        [finish([*launcher(4), script, tempfile.mkdtemp(dir=folder)]).seconds for launcher in both]
+        for both in [(torchrun, fakehccl_run)] * 3
+    ]
+    peer, ours = map(min, zip(*rounds, strict=True))
+    return peer, ours
+
+
+def times(folder: str) -> list[Figure]:
+    peer, ours = _best_seconds(SCRIPT, folder)
+    as_a_test = min(_seconds_as_a_test(4) for _ in range(3))
+    trainer_peer, trainer_ours = _best_seconds(TRAINER, folder)
+    (script := Path(folder, "small.py")).write_text(_SMALL_ALL_REDUCES)
+    gloo, small = (
+        float(re.findall(r"seconds (\S+)", finish([*launcher(4), str(script)]).output)[0])
+        for launcher in (torchrun, fakehccl_run)
+    )
+    return [
+        Figure("DDP transformer on 4 gloo processes under torchrun", peer, "s"),
+        Figure("the same under `fakehccl run -n 4`", ours / peer, "x torchrun", 0.7),
+        Figure("the same as a 4-rank test", as_a_test / peer, "x torchrun", 1),
+        Figure("transformers' Trainer on 4 ranks", trainer_ours / trainer_peer, "x torchrun", 1),
+        Figure("dist.all_reduce of 8 B on 4 gloo processes", gloo * 1e6, "us"),
+        Figure("the same on 4 process ranks", small / gloo, "x gloo", 1),
+    ]
+
+
+def memory(folder: str) -> list[Figure]:
+    losses, gibibytes = losses_and_gibibytes(64)
     pairs = zip(losses, losses_of_one_process(), strict=True)
     error = max(abs(loss / expected - 1) for loss, expected in pairs)
-    rounds = [
-        (_seconds(_torchrun(4)), _seconds(emulated(4)), _seconds_in_process(4)) for _ in range(3)
-    ]
-    torchrun, launcher, in_process = map(min, zip(*rounds, strict=True))
+    (script := Path(folder, "many.py")).write_text(_NUMPY_RANKS)
+    many = finish([*fakehccl_run(1024), str(script)], samples_memory=True)
     return [
-        Figure("DDP transformer on 64 emulated ranks: peak memory", gibibytes, "GiB", 1.5),
+        Figure("DDP transformer on 64 process ranks: total PSS", gibibytes, "GiB", 1.25),
         Figure("the same: losses against one process's", error, "relative error", 1e-5),
-        Figure("the same on 4 gloo processes under torchrun", torchrun, "s"),
-        Figure("the same under `fakehccl run -n 4`, against torchrun", launcher / torchrun, "x", 1),
-        Figure("the same as a 4-rank test, against torchrun", in_process / torchrun, "x", 1),
+        Figure("1,024 numpy ranks under `fakehccl run`: total PSS", many.gibibytes, "GiB", 6),
     ]
+
+
+def measure() -> list[Figure]:
+    with tempfile.TemporaryDirectory() as folder:
+        return [*memory(folder), *times(folder)]

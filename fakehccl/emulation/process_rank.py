@@ -78,6 +78,8 @@ class FunctionRank:
             warnings.filters[:] = self._filters  # type: ignore[index]
             sys.breakpointhook = self._debug_here
         warnings.showwarning = self._relay_warning
+        if sys.__stdin__ is not None:  # a debugger must leave the next rank's commands in the pipe
+            sys.__stdin__._CHUNK_SIZE = 1  # type: ignore[attr-defined]
 
     def _pickle_result(self, value: object) -> bytes:
         try:
@@ -124,8 +126,7 @@ class FunctionRank:
         for target, descriptor in enumerate(self._host.connection.link.take_descriptors(3)):
             os.dup2(descriptor, target)
             os.close(descriptor)
-        sys.stdin = open(0, closefd=False)  # noqa: SIM115
-        sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__
+        sys.stdin, sys.stdout, sys.stderr = sys.__stdin__, sys.__stdout__, sys.__stderr__
         return pdb.Pdb()
 
 

@@ -42,7 +42,7 @@ def _setting(config: pytest.Config, name: str) -> str:
     """As text. In TOML a user may write a number, and pytest 9 takes only the declared type."""
     try:
         value = config.getini(name)
-    except TypeError:
+    except (TypeError, pytest.UsageError):
         config._parser.addini(name, _SETTINGS[name], type="float")
         try:
             value = config.getini(name)

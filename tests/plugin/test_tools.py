@@ -8,6 +8,8 @@ import pytest
 
 import fakehccl
 
+engines = pytest.mark.parametrize("engine", ["thread", "process"])
+
 FAILING = """
     @pytest.mark.ranks(3)
     def test_assert(comm):
@@ -25,12 +27,15 @@ FAILING = """
         def program(comm):
             secret = "in the program"
             comm.all_reduce(np.ones(comm.rank))
-        fakehccl.run(program, 2)
+        fakehccl.run(program, 2, engine=os.environ.get("ENGINE"))
     """
 
 
-def test_pdb_opens_in_the_failing_ranks_frame(project):
-    run = project.write("test_it.py", FAILING).run("--pdb", input="p ('saw', secret)\nc\n" * 3)
+@engines
+def test_pdb_opens_in_the_failing_ranks_frame(project, engine):
+    keys = "p ('saw', secret)\nc\n" * 3
+    project.write("test_it.py", FAILING)
+    run = project.run("--pdb", f"--fakehccl-engine={engine}", env={"ENGINE": engine}, input=keys)
     for secret in (101, "in the test", "in the program"):
         assert repr(("saw", secret)) in run.output
 
@@ -40,7 +45,8 @@ def test_full_trace_shows_our_frames(project):
     assert "collectives/communicator.py:" in run.output
 
 
-def test_breakpoint_steps_over_a_call(project):
+@engines
+def test_breakpoint_steps_over_a_call(project, engine):
     project.write(
         "test_it.py",
         """
@@ -55,13 +61,14 @@ def test_breakpoint_steps_over_a_call(project):
     keys = ["n", "p ('saw', comm.rank)", "c", "p ('saw', comm.rank, int(total))", "c"]
     if sys.version_info >= (3, 13):  # pdb stops on the line of breakpoint() itself
         keys.insert(0, "n")
-    run = project.run(input="\n".join(keys) + "\n")
+    run = project.run(f"--fakehccl-engine={engine}", input="\n".join(keys) + "\n")
     assert "('saw', 1)" in run.output
     assert "('saw', 0, 41)" in run.output
     assert run.status == 0
 
 
-def test_quitting_the_debugger_ends_the_session(project):
+@engines
+def test_quitting_the_debugger_ends_the_session(project, engine):
     project.write(
         "test_it.py",
         """
@@ -72,20 +79,24 @@ def test_quitting_the_debugger_ends_the_session(project):
             comm.barrier()
         """,
     )
-    run = project.run(input="q\n")
+    run = project.run(f"--fakehccl-engine={engine}", input="q\n")
     assert "Quitting debugger" in run.output
     assert run.status == pytest.ExitCode.INTERRUPTED
 
 
-def test_trace_starts_on_each_rank(project):
+@engines
+def test_trace_starts_on_each_rank(project, engine):
     project.write("test_it.py", "@pytest.mark.ranks(2)\ndef test_it(comm):\n    comm.barrier()")
-    run = project.run("--trace", input="p ('saw', comm.rank)\nc\n" * 2)
+    run = project.run(
+        "--trace", f"--fakehccl-engine={engine}", input="p ('saw', comm.rank)\nc\n" * 2
+    )
     assert "('saw', 0)" in run.output
     assert "('saw', 1)" in run.output
 
 
 @pytest.mark.parametrize(
-    ("engine", "options"), [("thread", []), ("greenlet", ["--concurrency=greenlet"])]
+    ("engine", "options"),
+    [("thread", []), ("process", []), ("greenlet", ["--concurrency=greenlet"])],
 )
 def test_coverage_sees_each_ranks_lines(project, engine, options):
     project.write(
@@ -120,7 +131,8 @@ def test_xdist_shares_out_counts_and_seeds(project):
     assert "pytest --fakehccl-seed=1 'test_it.py::test_assert[3ranks-seed1]'" in run.output
 
 
-def test_a_timeout_fails_one_test_and_shows_the_ranks(project):
+@engines
+def test_a_timeout_fails_one_test_and_shows_the_ranks(project, engine):
     project.write(
         "test_it.py",
         """
@@ -138,7 +150,7 @@ def test_a_timeout_fails_one_test_and_shows_the_ranks(project):
             assert comm.all_reduce(1) == 2
         """,
     )
-    run = project.run()
+    run = project.run(f"--fakehccl-engine={engine}")
     assert run.outcomes == {"test_stuck[2ranks]": "failed", "test_next[2ranks]": "passed"}
     assert "The ranks were here" in run.output
 

@@ -26,7 +26,7 @@ finally:
 """
 
 
-@pytest.mark.parametrize("engine", ["thread", "greenlet"])
+@pytest.mark.parametrize("engine", ["thread", "greenlet", "process"])
 def test_ctrl_c_unwinds_every_rank_and_says_where_each_was(engine, tmp_path):
     (tmp_path / "spin.py").write_text(PROGRAM)
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}

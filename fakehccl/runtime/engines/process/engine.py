@@ -15,7 +15,7 @@ from fakehccl.runtime.engines.process.memory import SharedMemory
 from fakehccl.runtime.engines.process.proxy import REQUESTS, Proxy
 from fakehccl.runtime.engines.process.remote import MAIN
 from fakehccl.runtime.rank import Rank
-from fakehccl.runtime.timeouts import MOST_SECONDS_OF_WORK, SECONDS_OF_QUIET
+from fakehccl.runtime.timeouts import MOST_SECONDS_OF_WORK, SECONDS_OF_QUIET, SECONDS_TO_UNWIND
 from fakehccl.runtime.world import World
 
 __tracebackhide__ = True
@@ -144,6 +144,13 @@ class ProcessEngine(GreenletEngine):
             is_overdue = now - started > MOST_SECONDS_OF_WORK
             if not may_come_back and (now - quiet_since > SECONDS_OF_QUIET or is_overdue):
                 break
+        # A rank that has just been killed inside its call does not sleep, and must not be blamed.
+        limit = time.monotonic() + SECONDS_TO_UNWIND
+        for rank, peer in enumerate(peers):
+            while not (self.world.scheduler.ready or peer.is_done or time.monotonic() > limit):
+                if not processes.running_threads(rank)[0]:
+                    break
+                processes.listen(_SECONDS_BETWEEN_LOOKS)
         return bool(self.world.scheduler.ready)
 
     def locate(self, ranks: set[int], running: int | None) -> dict[int, Elsewhere]:
