@@ -43,7 +43,9 @@ $(MAIN)/.mpich: pyproject.toml | $(MAIN)/pyvenv.cfg
 	touch $@
 
 $(MAIN)/.test: pyproject.toml | $(MAIN)/pyvenv.cfg
-	$(@D)/bin/pip install --quiet --editable ".[mpich,plot,torch,test,lint]"
+	$(@D)/bin/pip install --quiet "torch==2.13.0"
+	$(@D)/bin/pip install --quiet --editable ".[mpich,plot,torch,test,lint]" \
+		"accelerate==1.16.*" "lightning==2.6.*" "transformers==5.27.*"
 	touch $@
 
 $(OPENMPI)/.test: pyproject.toml | $(OPENMPI)/pyvenv.cfg

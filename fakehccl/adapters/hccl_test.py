@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import ModuleType
 
-from fakehccl import Hccl, manage
+from fakehccl import manage
 from fakehccl.hccl import state
+from fakehccl.hccl.singleton import Hccl
 
 
 def get_rank_size(group: str | None = None) -> int:

@@ -7,13 +7,13 @@ import shlex
 from typing import Any
 
 from collectives._checks.waivers import CHECKS, as_waived
+from fakehccl.cli.output import check_output
 from fakehccl.emulation.settings import as_cluster
 from fakehccl.hccl.chips import CHIPS, find_chip
 from fakehccl.hccl.cluster import as_table
 from fakehccl.launcher.emulated import check_size, run_emulated
 from fakehccl.launcher.options import LaunchOptions
 from fakehccl.launcher.script import Script
-from fakehccl.launcher.tracing import check_trace_file
 from fakehccl.runtime.backend import NAME
 
 _USAGE = "%(prog)s [-n N] [options] (script.py | -m module) [args ...]"
@@ -119,7 +119,7 @@ def _check(args: argparse.Namespace) -> LaunchOptions:
         check_size(size or 1)
     trace_file = args.trace
     if trace_file is not None:
-        trace_file = check_trace_file(trace_file, args.rank_table, args.hostfile, *args.script[:1])
+        trace_file = _check_trace_file(trace_file, args.rank_table, args.hostfile, *args.script[:1])
     return LaunchOptions(
         script=script,
         backend=args.backend,
@@ -136,6 +136,15 @@ def _check(args: argparse.Namespace) -> LaunchOptions:
         mpiexec_args=tuple(args.mpiexec_args),
         waived=waived,
     )
+
+
+def _check_trace_file(path: str, *inputs: str | None) -> str:
+    """The absolute path, as a script may change folders. `inputs` must not be written over."""
+    check_output("--trace", path)
+    taken = {os.path.realpath(name) for name in inputs if name is not None}
+    if path.endswith(".py") or os.path.realpath(path) in taken:
+        raise ValueError(f"--trace {path} would write over an input; give a name such as run.json")
+    return os.path.abspath(path)
 
 
 def _script(args: argparse.Namespace) -> Script:

@@ -7,7 +7,6 @@ import sysconfig
 from pathlib import Path
 
 import collectives
-import fakehccl
 
 
 class UserCode:
@@ -22,7 +21,7 @@ class UserCode:
             *site.getsitepackages(),
             site.getusersitepackages(),
             *collectives.__path__,
-            *fakehccl.__path__,
+            str(Path(__file__).parents[1]),
             # `pip install --target` leaves these beside what it installs.
             *(folder for folder in sys.path if any(Path(folder).glob("*.dist-info"))),
         ]

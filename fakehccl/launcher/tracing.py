@@ -9,17 +9,7 @@ from typing import Any
 from collectives._trace.journal import settle
 from collectives._trace.records import Record
 from collectives._trace.writer import write_trace
-from fakehccl.cli.output import check_output
 from fakehccl.jobs.console import Console
-
-
-def check_trace_file(path: str, *inputs: str | None) -> str:
-    """The absolute path, as a script may change folders. `inputs` must not be written over."""
-    check_output("--trace", path)
-    taken = {os.path.realpath(name) for name in inputs if name is not None}
-    if path.endswith(".py") or os.path.realpath(path) in taken:
-        raise ValueError(f"--trace {path} would write over an input; give a name such as run.json")
-    return os.path.abspath(path)
 
 
 class TraceLog:

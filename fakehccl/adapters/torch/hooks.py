@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import functools
-import importlib
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -44,19 +42,10 @@ class _TorchHooks(Hooks):
 
         return serve(host)
 
-    @contextmanager
-    def refuse_threads(self) -> Iterator[None]:
-        if not dist.is_available():
-            yield
-            return
-        # Every way to make a group goes through one of these, whatever name it was imported under.
-        c10d = importlib.import_module("torch.distributed.distributed_c10d")
-        originals = {name: vars(c10d)[name] for name in ("rendezvous", "_process_group_name")}
-        vars(c10d).update({name: _needing_a_process(found) for name, found in originals.items()})
-        try:
-            yield
-        finally:
-            vars(c10d).update(originals)
+    def refuse_threads(self) -> AbstractContextManager[object]:
+        from fakehccl.adapters.torch.threads import refusing_groups
+
+        return refusing_groups()
 
     def survives_fork(self) -> bool:
         # With a device, autograd has threads of its own, and refuses to run in a fork.
@@ -64,26 +53,6 @@ class _TorchHooks(Hooks):
 
     def carry_settings(self) -> Callable[[], object]:
         return TorchSettings().apply
-
-
-def require_own_process() -> None:
-    from collectives.errors import UnsupportedError  # the pytest plugin must not load these
-    from fakehccl.runtime.world import World
-
-    if World.active:
-        raise UnsupportedError(
-            "torch.distributed keeps a rank's state in its process, which these ranks share; "
-            'pass engine="process", or import torch.distributed at the top of the module'
-        )
-
-
-def _needing_a_process(function: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(function)
-    def guarded(*args: Any, **kwargs: Any) -> Any:
-        require_own_process()  # a process rank that a thread rank has started passes
-        return function(*args, **kwargs)
-
-    return guarded
 
 
 HOOKS = _TorchHooks()

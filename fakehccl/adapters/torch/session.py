@@ -13,10 +13,10 @@ from collectives.adapters.torch import private
 from collectives.adapters.torch.registration import finish_groups, init_process_group, live_groups
 from fakehccl.adapters.registry import Host
 from fakehccl.adapters.torch.backends import replacing_backends
-from fakehccl.adapters.torch.hooks import require_own_process
 from fakehccl.adapters.torch.machine import describing_machine
 from fakehccl.adapters.torch.settings import TorchSettings
 from fakehccl.adapters.torch.spawn import spawning_ranks
+from fakehccl.adapters.torch.threads import require_own_process
 
 __tracebackhide__ = True
 
