@@ -8,6 +8,7 @@ from collections import Counter
 from mpi4py import MPI
 
 from collectives._calls.threads import OpenCollectives
+from collectives._calls.timeouts import own_timeout
 from collectives._diagnostics.callsite import Site
 from collectives._diagnostics.deadlock import Failed, Reason
 from collectives._diagnostics.format import format_ranks, format_table, group_rows
@@ -157,10 +158,11 @@ class MpiChannel:
 class CallWait:
     """A call on a channel, as the watchdog sees it."""
 
-    __slots__ = ("channel", "operation")
+    __slots__ = ("channel", "operation", "own_timeout")
 
     def __init__(self, channel: MpiChannel, operation: LaneCall) -> None:
         self.channel, self.operation = channel, operation
+        self.own_timeout = own_timeout.get()
 
     @property
     def is_done(self) -> bool:
@@ -172,7 +174,7 @@ class CallWait:
 
     @property
     def timeout(self) -> float | None:
-        return self.operation.options.timeout
+        return self.own_timeout or self.operation.options.timeout
 
     @property
     def obstacle(self) -> LaneCall | None:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from collectives._diagnostics.callsite import NOWHERE, Site
 from collectives._diagnostics.deadlock import Blocked, Elsewhere, Standing
 from collectives.errors import CollectiveError, DeadlockError, PeerLostError
+from fakehccl.runtime.deadlines import Deadlines
 from fakehccl.runtime.matching import Post
 from fakehccl.runtime.scheduler import Scheduler
 
@@ -34,6 +35,7 @@ class Waits:
     def __init__(self, scheduler: Scheduler, diagnose: Callable[[], DeadlockError]) -> None:
         self.scheduler = scheduler
         self.awaited: dict[int, Post] = {}
+        self.deadlines = Deadlines()
         self.idle_polls = 0
         self.lost: dict[int, None] = {}
         """The ranks whose failures were their own, not caused by a peer's."""
@@ -113,7 +115,14 @@ class Waits:
     def _declare_deadlock(self) -> None:
         self.idle_polls = 0
         error, stuck = self._diagnose(), dict(self._stuck())
-        for task in sorted({*stuck, *self._conditions}):
+        waiting, overdue = {*stuck, *self._conditions}, self.deadlines.overdue()
+        if failing := [task for task in overdue if task in waiting]:
+            table = "\n".join(line for line in str(error).splitlines() if line.startswith(" "))
+            headline = f"a wait has lasted past its timeout of {overdue[failing[0]]:g} s"
+            error = DeadlockError(f"{headline}\n{table}\nIf a rank is only slow, allow longer.")
+        failing = failing or self.deadlines.shortest(waiting)
+        stuck = {task: stuck[task] for task in sorted(failing) if task in stuck}
+        for task in sorted(failing):
             if task in stuck:
                 stuck[task].finish(error)
             else:

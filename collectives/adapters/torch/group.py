@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch.distributed import ReduceOp
 
 from collectives.adapters.torch import machine
 from collectives.adapters.torch.calls import Poster, Tensors
+from collectives.adapters.torch.errors import BackendDeadlockError, timing_out
 from collectives.adapters.torch.pending import Work
 from collectives.adapters.torch.private import GroupHooks, Store, never_compiled
 from collectives.communicator import Communicator
@@ -25,19 +27,49 @@ _Base: Any = dist.ProcessGroup
 class ProcessGroup(GroupHooks, _Base):  # type: ignore[misc]
     """No method blocks: each posts its call and returns a Work."""
 
-    def __init__(self, comm: Communicator, store: Store, backend: str, *, owns_comm: bool) -> None:
+    def __init__(
+        self, comm: Communicator, store: Store, backend: str, timeout: timedelta, *, owns_comm: bool
+    ) -> None:
         super().__init__(comm.rank, comm.size)
         self.comm = comm._unguarded()
         self._store = store
         self._owns_comm = owns_comm
-        self._poster = Poster(self.comm, backend)
-        self._name = ""
+        self._poster = Poster(self.comm, backend, timeout)
+        self._name = self._description = ""
         self._batch: list[Work] | None = None
 
     @property
     def backend(self) -> str:
         """As the program named it. `machine.backend_for` picks one of a mixed group's."""
         return self._poster.backend
+
+    @property
+    def posted(self) -> int:
+        return self._poster.posted
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        self._poster.pending.timeout = timeout
+
+    def split_group(
+        self, ranks: list[int], timeout: timedelta, group_name: str, group_desc: Any, **more: Any
+    ) -> "ProcessGroup | None":
+        """Every member calls this. One that is not among `ranks` gets None."""
+        own = self.comm.rank
+        with timing_out(timeout, BackendDeadlockError):
+            comm = self.comm.split(min(ranks) if own in ranks else None)
+        if comm is None:
+            return None
+        store = dist.PrefixStore(f"{group_name}/", self._store)
+        group = ProcessGroup(comm, store, self.backend, timeout, owns_comm=True)
+        group.setGroupName(group_name)
+        group.setGroupDesc(group_desc or "split")
+        return group
+
+    def getGroupDesc(self) -> str:
+        return self._description
+
+    def setGroupDesc(self, description: str) -> None:
+        self._description = description
 
     def getBackendName(self) -> str:
         """For torch's C++, which would look inside a group that called itself gloo or nccl."""
@@ -163,7 +195,16 @@ class ProcessGroup(GroupHooks, _Base):  # type: ignore[misc]
 
     @never_compiled
     def barrier(self, opts: Any = None) -> Work:
-        return self._post("barrier", [], [])
+        work = self._post("barrier", [], [])
+        timeout = getattr(opts, "timeout", None)
+        work.timeout = timeout if timeout and timeout > timedelta(0) else None
+        return work
+
+    @never_compiled
+    def monitored_barrier(self, timeout: timedelta | int, wait_all_ranks: bool = False) -> None:
+        """Any barrier of ours names all the absent ranks."""
+        limit = timeout if isinstance(timeout, timedelta) else timedelta(milliseconds=timeout)
+        self.barrier().wait(limit)
 
     @never_compiled
     def send(self, tensors: Tensors, dst: int, tag: int) -> Work:

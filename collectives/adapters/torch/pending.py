@@ -12,6 +12,7 @@ import torch.distributed as dist
 import collectives
 from collectives._calls.arguments import LARGEST_TAG
 from collectives._calls.arrays import Array
+from collectives.adapters.torch.errors import BackendDeadlockError, timing_out
 from collectives.adapters.torch.futures import future_of
 from collectives.adapters.torch.private import never_compiled
 from collectives.adapters.torch.tensors import Landing
@@ -52,7 +53,9 @@ class Pending:
     Works of its own. Sends and receives finish one by one.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, timeout: timedelta | None = None) -> None:
+        self.timeout = timeout
+        """The group's own, for a wait that names none."""
         self._collectives: dict[Posted, None] = {}
         self._messages: dict[Posted, Route] = {}
         self._has_large_tags = False
@@ -74,13 +77,13 @@ class Pending:
                     f"tags past {LARGEST_TAG} modulo {_TAG_MODULUS}; change one, or wait first"
                 )
 
-    def finish(self, posted: Posted) -> None:
+    def finish(self, posted: Posted, timeout: timedelta | None = None) -> None:
         self._messages.pop(posted, None)
         while posted in self._collectives:
             earliest = next(iter(self._collectives))
             del self._collectives[earliest]
-            self._complete(earliest)
-        self._complete(posted)  # a second time does nothing, but raise its error again
+            self._complete(earliest, timeout)
+        self._complete(posted, timeout)  # a second time only raises its error again
 
     def finish_conflicts(self, sources: Sequence[Array], targets: Sequence[Array]) -> None:
         """Finish the collectives that a call on this memory would race with."""
@@ -97,9 +100,10 @@ class Pending:
         self._collectives.clear()
         self._messages.clear()
 
-    def _complete(self, posted: Posted) -> None:
+    def _complete(self, posted: Posted, timeout: timedelta | None) -> None:
         try:
-            posted.work.wait()
+            with timing_out(timeout or self.timeout, BackendDeadlockError):
+                posted.work.wait()
         except CollectiveError:
             self.drop_all()  # the communicator is broken, and destroying it must not say so again
             raise
@@ -119,6 +123,11 @@ class Work(dist.Work):
     def __init__(self, pending: Pending, calls: list[Posted], results: list[torch.Tensor]) -> None:
         super().__init__()
         self._pending, self._calls, self._results = pending, calls, results
+        self.timeout: timedelta | None = None
+
+    @classmethod
+    def of_nothing(cls) -> "Work":
+        return cls(Pending(), [], [])
 
     @classmethod
     def of_all(cls, pending: Pending, works: Sequence["Work"]) -> "Work":
@@ -128,7 +137,7 @@ class Work(dist.Work):
     @never_compiled
     def wait(self, timeout: timedelta | None = None) -> bool:
         for call in self._calls:
-            self._pending.finish(call)
+            self._pending.finish(call, timeout or self.timeout)
         return True
 
     @never_compiled

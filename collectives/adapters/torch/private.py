@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 import torch
@@ -78,9 +79,11 @@ _DTENSOR = "torch.distributed.tensor"
 # What the process group needs.
 
 _current_autograd_node = Name("torch", "_C._current_autograd_node")
+_is_profiler_enabled = Name("torch", "_C._autograd._profiler_enabled")
 _disable_dynamo = Name("torch", "_disable_dynamo")
 _awaited_type = Name("torch.distributed._functional_collectives", "AsyncCollectiveTensor")
 _plain_dispatch = Name("torch", "Tensor.__torch_dispatch__")
+profiler_event = Name("torch", "_C._profiler._RecordFunctionFast")
 groups = Name(_C10D, "_pg_map")
 _configs = Name(_C10D, "_world.pg_backend_config")
 call_after_backward = Name("torch.autograd", "Variable._execution_engine.queue_callback")
@@ -90,6 +93,29 @@ def rename_backend(group: Any, name: str, config: str) -> None:
     """Set what `get_backend` and `get_backend_config` say, and what subgroups inherit."""
     groups.get()[group] = name, groups.get()[group][1]
     _configs.get()[group] = config
+
+
+def signature_of(operator: Any) -> tuple[list[str], int]:
+    """The names of its arguments, and how many results it has."""
+    return [argument.name for argument in operator._schema.arguments], len(operator._schema.returns)
+
+
+def has_meta_key(keys: Any) -> bool:
+    return bool(keys.has(torch._C.DispatchKey.Meta))
+
+
+def dispatch_further(operator: Any, keys: Any, *args: Any) -> Any:
+    return operator.redispatch(keys.remove(torch._C.DispatchKey.BackendSelect), *args)
+
+
+def is_profiling() -> bool:
+    return bool(_is_profiler_enabled())
+
+
+def give_nccl_a_version() -> None:
+    """Torch logs it for every error on an nccl group, and a CPU build would fail at that."""
+    if not hasattr(torch._C, "_nccl_version"):
+        vars(torch._C).update(_nccl_version=lambda: 2 << 32 | 27 << 16, _nccl_version_suffix=bytes)
 
 
 def is_inside_autograd_node() -> bool:
@@ -136,7 +162,20 @@ class GroupHooks:
     def _get_backend(self, device: torch.device) -> Any:
         return self
 
-    supports_splitting = False
+    supports_splitting = True
+    options = None
+
+    def perform_nocolor_split(self, device: torch.device) -> None:
+        """Our groups are made by their members alone."""
+
+    def _set_sequence_number_for_group(self) -> None:
+        """It starts at 0 on every rank."""
+
+    def _get_sequence_number_for_group(self: Any) -> int:
+        return int(self.posted)
+
+    def _set_default_timeout(self: Any, timeout: timedelta) -> None:
+        self.set_timeout(timeout)
 
     def _allgather_base(self: Any, *args: Any) -> Any:
         return self.all_gather_single(*args)
@@ -155,6 +194,7 @@ class GroupHooks:
 
 create_group = Name(_C10D, "_new_process_group_helper")
 rendezvous = Name(_C10D, "rendezvous")
+set_group_timeout = Name(_C10D, "_set_pg_timeout")
 nccl_timeout = Name(_C10D, "default_pg_nccl_timeout")
 
 # What an MPI process must forget between tests.

@@ -4,6 +4,7 @@ import atexit
 import functools
 from collections.abc import Callable
 from contextvars import ContextVar
+from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
@@ -12,7 +13,9 @@ import collectives
 from collectives._calls.hooks import on_host
 from collectives._diagnostics.callsite import hide_packages
 from collectives.adapters.torch import machine, private
+from collectives.adapters.torch.errors import BackendDeadlockError, timing_out
 from collectives.adapters.torch.group import ProcessGroup
+from collectives.adapters.torch.operators import serve_operators
 from collectives.adapters.torch.store import open_store
 from collectives.communicator import Communicator
 
@@ -60,7 +63,18 @@ def serve_every_backend() -> Callable[..., Any]:
             return create_served(*args, **kwargs)
         return create(*args, **kwargs)
 
+    set_others_timeout = private.set_group_timeout.get()
+
+    def set_timeout(timeout: timedelta, group: Any = None) -> None:
+        if isinstance(found := group or dist.group.WORLD, ProcessGroup):
+            found.set_timeout(timeout)
+        else:
+            set_others_timeout(timeout, group)
+
     private.create_group.set(create_group)
+    private.set_group_timeout.set(set_timeout)
+    private.give_nccl_a_version()
+    serve_operators()
     return create
 
 
@@ -120,11 +134,11 @@ def _create_group(request: Any, options: object) -> ProcessGroup:
 
     if default is None:
         _require_same_place(world, request.group_rank, request.group_size)
-        return ProcessGroup(world, request.store, _serving.get(), owns_comm=False)
+        return ProcessGroup(world, request.store, _serving.get(), request.timeout, owns_comm=False)
     _require_same_place(world, default.rank(), default.size())
-    with on_host(_serving.get() == "gloo"):
+    with on_host(_serving.get() == "gloo"), timing_out(request.timeout, BackendDeadlockError):
         comm = world.group(request.global_ranks_in_group)
-    return ProcessGroup(comm, request.store, _serving.get(), owns_comm=True)
+    return ProcessGroup(comm, request.store, _serving.get(), request.timeout, owns_comm=True)
 
 
 def _require_same_place(world: Communicator, rank: int, size: int) -> None:

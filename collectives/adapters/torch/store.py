@@ -8,7 +8,9 @@ from typing import Any
 
 from collectives._calls import access
 from collectives._calls.store import Store as SharedStore
+from collectives.adapters.torch.errors import StoreDeadlockError, timing_out
 from collectives.adapters.torch.private import FileStore, HashStore, Store
+from collectives.adapters.torch.queues import Queues, serve_queues_under_prefixes
 from collectives.communicator import Communicator
 from collectives.errors import UnsupportedError
 
@@ -27,6 +29,7 @@ def open_store(comm: Communicator) -> Store:
     members = hashlib.sha256(repr(comm.world_ranks).encode()).hexdigest()[:16]
     generation = shared.ask("add", f"opened/{members}/{comm.rank}", 1)
     comm._unwatched().barrier()
+    serve_queues_under_prefixes()
     _opened.append(_TorchStore(shared, f"{members}/{generation}\0"))
     return _opened[-1]
 
@@ -52,13 +55,14 @@ def _store_of_other_backend(comm: Communicator) -> Store:
     return FileStore(path, comm.size)  # the last rank to let go removes the file
 
 
-class _TorchStore(Store):
+class _TorchStore(Queues, Store):
     def __init__(self, shared: SharedStore, prefix: str) -> None:
         super().__init__()
         self._shared, self._prefix = shared, prefix
 
     def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
-        self._shared.wait([self._prefix + key for key in keys])
+        with timing_out(timeout or self.timeout, StoreDeadlockError):
+            self._shared.wait([self._prefix + key for key in keys])
 
     def get(self, key: str) -> bytes:
         while (value := self._ask("get", key)) is None:

@@ -72,7 +72,7 @@ def _first_and_other_threads(
 
 def _standings(reports: Mapping[int, RankStatus]) -> Iterator[tuple[int, Standing]]:
     absent: dict[object, tuple[int, ...]] = {}
-    for rank, (waits, ending, _, _) in reports.items():
+    for rank, (waits, ending, *_) in reports.items():
         if isinstance(ending, Failed):
             yield rank, Elsewhere("has failed", ending.site)
         elif not waits:

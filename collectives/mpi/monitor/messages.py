@@ -41,6 +41,8 @@ class RankStatus(NamedTuple):
     posted: Counts
     left: frozenset[bytes]
     """The communicators in which it takes no further part."""
+    timeout: float | None = None
+    """The shortest that one of the waits has of its own."""
 
 
 @register
@@ -97,6 +99,8 @@ class Verdict(NamedTuple):
     """From the job's first rank, to all."""
 
     error: DeadlockError
+    timeout: float | None
+    """Waits with a longer timeout of their own go on."""
 
 
 @register

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from collectives._calls.store import Table
+from collectives._calls.timeouts import own_timeout
 from collectives._diagnostics.callsite import Site
 from collectives._diagnostics.deadlock import Failed, Reason
 from collectives.mpi.monitor.mailbox import Mailbox
@@ -54,7 +55,8 @@ class StoreWait:
     is_moving_data = False
 
     def __init__(self, request: StoreRequest, site: Site, timeout: float | None) -> None:
-        self.request, self.site, self.timeout = request, site, timeout
+        self.request, self.site, self.own_timeout = request, site, own_timeout.get()
+        self.timeout = self.own_timeout or timeout
         self.is_done = False
         self.result: Any = None
         self.reason: Reason | None = None

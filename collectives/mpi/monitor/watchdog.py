@@ -12,6 +12,7 @@ import time
 from collections.abc import Mapping
 from typing import NamedTuple, Protocol
 
+from collectives._calls.timeouts import as_limit
 from collectives._diagnostics.deadlock import Failed, Reason, Returned
 from collectives.mpi.channel import MpiChannel
 from collectives.mpi.monitor import messages
@@ -31,6 +32,8 @@ _SECONDS_FOR_ROLL_CALL = 1.0
 
 class Wait(Protocol):
     """A call, or a request to the store, that a thread waits for."""
+
+    own_timeout: float | None
 
     @property
     def is_done(self) -> bool: ...
@@ -111,11 +114,14 @@ class Watchdog:
                 if deadlocks == mailbox.deadlocks or not report.waits:
                     self._reports[sender] = report
                     self._look_for_deadlock()
-            case messages.Verdict(error):
+            case messages.Verdict(error, timeout):
                 mailbox.deadlocks = deadlocks + 1
-                for wait in self._reported.values():
-                    if not wait.is_done:
+                waits = [wait for wait in self._reported.values() if not wait.is_done]
+                for wait in waits:
+                    if as_limit(wait.own_timeout) <= as_limit(timeout):
                         wait.fail(error)
+                    else:
+                        self._reported = {}  # the judge has dropped the report
             case messages.RollCall():
                 mailbox.send(messages.Present(self._status(self._recent_waits())), sender)
             case messages.Present(report):
@@ -154,8 +160,10 @@ class Watchdog:
             return
         if error := find_deadlock(reports):
             self._reports = {rank: report for rank, report in reports.items() if not report.waits}
-            mailbox.send(messages.Verdict(error), *mailbox.others)
-            self.hear(mailbox.rank, mailbox.deadlocks, messages.Verdict(error))
+            timeouts = (report.timeout for report in reports.values() if report.waits)
+            verdict = messages.Verdict(error, min(timeouts, key=as_limit))
+            mailbox.send(verdict, *mailbox.others)
+            self.hear(mailbox.rank, mailbox.deadlocks, verdict)
 
     def _time_out(self, wait: Wait, timeout: float) -> None:
         mailbox, now, thread = self._mailbox, time.monotonic(), threading.get_ident()
@@ -188,4 +196,5 @@ class Watchdog:
             self.ending,
             {channel.name: channel.count_calls() for channel in channels},
             frozenset(channel.name for channel in channels if channel.reason is not None),
+            min((wait.own_timeout for wait in waits), key=as_limit, default=None),
         )

@@ -13,8 +13,6 @@ from collectives.adapters.torch.store import open_store
 
 __tracebackhide__ = True
 
-_monitored_barrier = private.Name("torch.distributed", "monitored_barrier")
-
 
 @contextmanager
 def replacing_backends(on_replacing: Callable[[str], None]) -> Iterator[None]:
@@ -25,7 +23,6 @@ def replacing_backends(on_replacing: Callable[[str], None]) -> Iterator[None]:
         private.create_group.replaced(_served(private.create_group.get(), on_replacing)),
         private.rendezvous.replaced(_rendezvous),
         private.nccl_timeout.replaced(dist.default_pg_timeout),
-        _monitored_barrier.replaced(_plain_barrier),
     ):
         yield
 
@@ -34,6 +31,8 @@ def _rendezvous(url: str, rank: int, size: int, **options: Any) -> Iterator[tupl
     """No address is used: the ranks can already reach each other."""
     world = collectives.init()
     shared = open_store(world)
+    if timeout := options.get("timeout"):
+        shared.set_timeout(timeout)
     yield shared, world.rank if rank == -1 else rank, world.size if size == -1 else size
 
 
@@ -49,8 +48,3 @@ def _served(create: Callable[..., Any], on_replacing: Callable[[str], None]) -> 
         return create_served(size, rank, members, asked, shared, *args, **kwargs)
 
     return create_group
-
-
-def _plain_barrier(group: Any = None, timeout: object = None, wait_all_ranks: bool = False) -> None:
-    """Torch keeps `monitored_barrier` for gloo. Any barrier of ours names absent ranks."""
-    dist.barrier(group)

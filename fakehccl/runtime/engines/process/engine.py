@@ -134,12 +134,17 @@ class ProcessEngine(GreenletEngine):
         # An absent rank may only be asleep, unless it seems to wait for its own thread's call.
         may_come_back = any(not peers[rank].has_thread_in_call for rank in self._absent)
         watched = {*threaded, *self._absent}
-        started = quiet_since = time.monotonic()
+        started = quiet_since = now = time.monotonic()
+        deadlines = self.world.waits.deadlines
         while watched and not self.world.scheduler.ready:
             processes.listen(10 * _SECONDS_BETWEEN_LOOKS)
-            now = time.monotonic()
+            before, now = now, time.monotonic()
             if any(any(processes.running_threads(rank)) for rank in watched):
                 quiet_since = now
+            elif self._absent and not self.world.scheduler.ready:
+                deadlines.idle_seconds += now - before
+                if deadlines.overdue():
+                    break
             processes.on_quiet(now - quiet_since)
             is_overdue = now - started > MOST_SECONDS_OF_WORK
             if not may_come_back and (now - quiet_since > SECONDS_OF_QUIET or is_overdue):

@@ -30,7 +30,7 @@ REQUESTS = frozenset(
 class Proxy:
     def __init__(self, world: World, index: int, memory: SharedMemory) -> None:
         self.rank = world.ranks[index]
-        self._memory = memory
+        self._memory, self._world = memory, world
         self._groups = {0: FakeBackend(world, world.channel, index)}
         self._store = self._groups[0]._store()
         self._calls: dict[int, Call] = {}
@@ -66,12 +66,13 @@ class Proxy:
         except Exception as error:
             self._works[number] = error
 
-    def wait(self, number: int) -> bytes | None:
+    def wait(self, number: int, timeout: float | None) -> bytes | None:
         found = self._works[number]
         try:
             if isinstance(found, Exception):
                 raise found
-            found[0].wait()
+            with self._world.waits.deadlines.limiting(self._world.scheduler.running, timeout):
+                found[0].wait()
         finally:
             del self._works[number]
         return _contents(found[1])
@@ -94,8 +95,9 @@ class Proxy:
     ) -> tuple[int, tuple[int, ...]] | None:
         return self._keep(self._groups[group].subgroup(call), number, released)
 
-    def store_wait(self, keys: Sequence[str], site: Site) -> None:
-        self._store.wait(keys, site)
+    def store_wait(self, keys: Sequence[str], site: Site, timeout: float | None) -> None:
+        with self._world.waits.deadlines.limiting(self._world.scheduler.running, timeout):
+            self._store.wait(keys, site)
 
     def _keep(
         self, made: FakeBackend | None, number: int, released: list[int]

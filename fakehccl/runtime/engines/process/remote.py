@@ -14,6 +14,7 @@ import numpy as np
 from collectives._calls.arrays import Array
 from collectives._calls.store import Store
 from collectives._calls.threads import OpenCollectives
+from collectives._calls.timeouts import own_timeout
 from collectives._diagnostics.callsite import call_site
 from collectives.backend import Backend, Work
 from collectives.call import POINT_TO_POINT, Call
@@ -256,7 +257,7 @@ class _RemoteWork(Work[None]):
         with self._waiting:
             if not self._is_over:
                 try:
-                    self.take(self._owner.ask("wait", self.number))
+                    self.take(self._owner.ask("wait", self.number, own_timeout.get()))
                 except Exception as error:
                     self._error = error
                 self.release()
@@ -304,4 +305,4 @@ class _RemoteStore(Store):
         return self._owner.ask("store", operation, *arguments)
 
     def wait(self, keys: Sequence[str]) -> None:
-        self._owner.ask("store_wait", keys, call_site())
+        self._owner.ask("store_wait", keys, call_site(), own_timeout.get())
