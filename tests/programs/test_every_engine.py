@@ -3,11 +3,12 @@
 import functools
 import hashlib
 import itertools
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
-from collectives import PeerLostError
+from collectives import PeerLostError, UnsupportedError
 from tests.corpus.outcomes import outcomes_on_fake, outcomes_on_mpi
 from tests.programs.generator import random_program
 from tests.programs.interpreter import interpret
@@ -92,3 +93,16 @@ def test_a_deadlock_report_tells_apart_groups_with_the_same_members():
         for row, label, made in zip(rows, "AB", (line, line + 1), strict=True):
             assert f"in group {label} of ranks 0-2 (made at " in row, place
             assert f".py:{made}), waiting" in row, place
+
+
+def sum_in_a_thread(comm):
+    with ThreadPoolExecutor(1) as pool:
+        return int(pool.submit(comm.all_reduce, 1).result())
+
+
+def test_a_call_from_another_thread_needs_a_rank_that_is_a_process():
+    places = everywhere({"job": (sum_in_a_thread, ())}, 2)["job"]
+    assert places.pop("mpi") == places.pop("process") == [2, 2]
+    for error in itertools.chain(*places.values()):
+        assert isinstance(error, UnsupportedError)
+        assert "engine='process'" in str(error)
