@@ -3,6 +3,9 @@
 from collectives.sharding.annotations.op import shard_op
 from collectives.sharding.annotations.tensor import shard_tensor
 from collectives.sharding.array import ShardedArray
+from collectives.sharding.checkpoint.load import load
+from collectives.sharding.checkpoint.save import save
+from collectives.sharding.checkpoint.stored import CheckpointError
 from collectives.sharding.errors import LayoutError
 from collectives.sharding.initializers import initialize
 from collectives.sharding.layouts.dist_attr import ProcessMesh
@@ -13,6 +16,7 @@ from collectives.sharding.parameter import Parameter
 from collectives.sharding.planner.plan import Plan, plan_redistribution
 
 __all__ = [
+    "CheckpointError",
     "Layout",
     "LayoutError",
     "Mesh",
@@ -24,7 +28,9 @@ __all__ = [
     "Shard",
     "ShardedArray",
     "initialize",
+    "load",
     "plan_redistribution",
+    "save",
     "shard_op",
     "shard_tensor",
 ]

@@ -10,7 +10,7 @@ from typing import Any
 
 from collectives.errors import UnsupportedError
 
-COMMANDS = ("run", "plan", "trace", "bench")
+COMMANDS = ("run", "plan", "trace", "bench", "checkpoint")
 """Modules of this package. Each has `add_parser(subparsers)`, which sets `handler`."""
 
 _BAD_USAGE = 2

@@ -46,11 +46,11 @@ def add_parser(subparsers: Any) -> None:
         epilog=_EPILOG,
     )
     add = parser.add_argument
-    add("--shape", required=True, type=_numbers, help="the array's shape, such as 32,128")
-    add("--mesh", required=True, type=_numbers, help="the mesh's shape, such as 2,4")
+    add("--shape", required=True, type=parse_numbers, help="the array's shape, such as 32,128")
+    add("--mesh", required=True, type=parse_numbers, help="the mesh's shape, such as 2,4")
     add("--src", required=True, metavar="LAYOUT", help="the layout before")
     add("--dst", required=True, metavar="LAYOUT", help="the layout after")
-    add("--dst-mesh", type=_numbers, metavar="MESH", help="the mesh after (default: --mesh)")
+    add("--dst-mesh", type=parse_numbers, metavar="MESH", help="the mesh after (default: --mesh)")
     for side in ("src", "dst"):
         add(f"--{side}-ranks", type=_ranks, metavar="RANKS", help="that mesh's ranks, such as 8-15")
         add(
@@ -84,7 +84,8 @@ def main(args: argparse.Namespace) -> int:
     return 0
 
 
-def _numbers(text: str) -> list[int]:
+def parse_numbers(text: str) -> list[int]:
+    """Read a shape, such as 2,4 or 2x4."""
     words = re.findall(r"[^,x\s]+", text.strip("[]() "))
     if not all(re.fullmatch(r"-?\d+", word) for word in words):
         raise argparse.ArgumentTypeError(f"expected integers, such as 2,4, not {text!r}")
@@ -106,7 +107,7 @@ def _ranks(text: str) -> list[int]:
 def _splits(text: str) -> tuple[int, list[int]]:
     if not (match := re.fullmatch(r"(\d+)=(.+)", text)):
         raise argparse.ArgumentTypeError(f"expected DIM=LENGTHS, such as 0=3,5, not {text!r}")
-    return int(match[1]), _numbers(match[2])
+    return int(match[1]), parse_numbers(match[2])
 
 
 def _layout(args: argparse.Namespace, side: str) -> Layout:
@@ -116,11 +117,7 @@ def _layout(args: argparse.Namespace, side: str) -> Layout:
         mesh = Mesh(shape, ranks=getattr(args, f"{side}_ranks"))
         if mesh.size > _MOST_RANKS:
             raise LayoutError(f"{mesh} has {mesh.size:,} ranks; the limit is {_MOST_RANKS:,}")
-        if re.search("[A-Za-z]", text):
-            words = re.findall(r"[^,\s]+", text.strip("[]()"))
-            cut = Layout.from_placements(mesh, map(_placement, words), len(args.shape))
-        else:
-            cut = Layout.from_tensor_map(shape, _tensor_map(text))
+        cut = parse_layout(text, mesh, len(args.shape))
         splits = dict(pairs := getattr(args, f"{side}_splits"))
         if len(splits) < len(pairs):
             raise LayoutError(f"--{side}-splits names a dim twice")
@@ -129,6 +126,14 @@ def _layout(args: argparse.Namespace, side: str) -> Layout:
     except LayoutError as error:
         raise LayoutError(f"--{side} {text}: {error}") from None
     return layout
+
+
+def parse_layout(text: str, mesh: Mesh, ndim: int) -> Layout:
+    """Read a word for each axis, or a tensor map."""
+    if re.search("[A-Za-z]", text):
+        words = re.findall(r"[^,\s]+", text.strip("[]() "))
+        return Layout.from_placements(mesh, map(_placement, words), ndim)
+    return Layout(mesh, Layout.from_tensor_map(mesh.shape, _tensor_map(text.strip())).dims)
 
 
 def _placement(word: str) -> Placement:

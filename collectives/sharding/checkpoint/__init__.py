@@ -1,0 +1,1 @@
+"""Checkpoints that are saved in one layout and loaded in any other."""
