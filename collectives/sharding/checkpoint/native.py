@@ -41,6 +41,7 @@ from collectives.sharding.checkpoint.stored import (
 )
 from collectives.sharding.checkpoint.writer import Entry, Writer
 from collectives.sharding.layouts.boxes import Box, box_shape, format_box
+from collectives.sharding.shards import view
 
 INDEX = "checkpoint.json"
 FORMAT, VERSION = "fakehccl", 1
@@ -73,10 +74,11 @@ class NativeWriter(Writer):
         return bool((self._holders(name)[:, 0] == rank).any())
 
     def write(self, folder: str, rank: int, shards: Mapping[str, Array]) -> _Receipt:
-        checksums, tensors = {}, {}
+        checksums = {}
+        tensors: dict[str, Array] = {}
         for name, shard in shards.items():
             grid = _blocks(shard.shape, _block_shape(shard.shape, shard.itemsize))
-            blocks = [_as_tensor(shard[(*box, ...)]) for _, box in grid]
+            blocks = [_as_tensor(np.asarray(view(shard, box))) for _, box in grid]
             checksums[name] = [_checksum(block) for block in blocks]
             if self.needs(rank, name):
                 tensors |= {f"{name}#{number}": block for number, block in enumerate(blocks)}

@@ -125,7 +125,7 @@ def _read_chunk(
         raise CheckpointError(f"{file} was saved with {transforms}; save it with no _extensions")
     with file.open("rb") as stream:
         whole = memoryview(mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ))
-    if whole[:2] != b"PK" and whole[8:9] == b"{":  # serialization_format=SAFETENSORS
+    if bytes(whole[:2]) != b"PK" and bytes(whole[8:9]) == b"{":  # serialization_format=SAFETENSORS
         out[...] = open_tensors(file).get_slice(name)[box]
         return
     data = whole[place["offset"] : place["offset"] + place["length"]]
@@ -149,7 +149,7 @@ def _saved_tensor(
             raise ValueError(f"{name!r} does not match its CRC")
         return found
 
-    if "byteorder" in entries and contents(entries["byteorder"]) != b"little":
+    if "byteorder" in entries and bytes(contents(entries["byteorder"])) != b"little":
         raise ValueError(f"{name!r} is not little-endian")
     call = _unpickled(bytes(contents(entries["data.pkl"])))
     call = call.args[0] if call.name == "_rebuild_parameter" else call

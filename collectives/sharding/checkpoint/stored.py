@@ -22,6 +22,7 @@ from collectives.sharding.layouts.boxes import (
     exact_sum,
     format_box,
 )
+from collectives.sharding.shards import view
 
 __tracebackhide__ = True
 
@@ -62,10 +63,12 @@ class StoredArray:
         touched = np.flatnonzero(overlaps.sizes)
         self._check_filled(box, overlaps[touched])
         result = np.empty(box_shape(box), self.dtype)
-        for number, overlap in zip(touched, overlaps[touched], strict=True):
+        for number, overlap in zip(touched.tolist(), overlaps[touched], strict=True):
             shard = self.shards[number]
             with reading(shard.file):
-                shard.read(relative(overlap, shard.box), result[(*relative(overlap, box), ...)])
+                shard.read(
+                    relative(overlap, shard.box), np.asarray(view(result, relative(overlap, box)))
+                )
         return result
 
     def verify(self) -> None:

@@ -57,7 +57,7 @@ def _read_tensors(file: Path) -> tuple[Contents, Callable[[], bool]]:
         for name in sorted(handle.keys()):
             # bytes(), as MindSpore has it: of a 0-d integer n, that gives n zeros.
             crc = zlib.crc32(bytes(handle.get_tensor(name)), zlib.crc32(name.encode(), crc))
-        return str(crc) == saved
+        return str(crc) == str(saved)
 
     return read_safetensors(file), verify
 
