@@ -112,18 +112,18 @@ def test_scalars_and_strings_in_one_file():
     assert_loads(2, "one.ckpt", {"w": WHOLES["w"], "rate": np.array(0.5, np.float32)})
 
 
-def assert_mindspore_joins(folder):
-    ms.transform_checkpoints(
-        folder, "joined", "all", f"{folder}/strategy.json", output_format="safetensors"
-    )
-    joined = load_file("joined/rank_0/all0.safetensors")
+def assert_is_whole(file):
+    joined = load_file(file)
     for name, whole in WHOLES.items():
         np.testing.assert_array_equal(joined[name], whole, strict=True)
 
 
 def test_mindspore_reads_what_we_save():
     save_on(8, "ours", WHOLES, OURS, format="mindspore")
-    assert_mindspore_joins("ours")
+    ms.transform_checkpoints(
+        "ours", "joined", "all", "ours/strategy.json", output_format="safetensors"
+    )
+    assert_is_whole("joined/rank_0/all0.safetensors")
     assert_loads(2, "ours", WHOLES, by_dim(2, 0, WHOLES))
 
 
@@ -134,7 +134,8 @@ def test_mindspore_reads_the_stages_of_a_pipeline():
         save("ours", {name: x, "step": 3}, comm=world, format="mindspore")
 
     fakehccl.run(program, 4)
-    assert_mindspore_joins("ours")
+    ms.unified_safetensors("ours", "ours/strategy.json", "joined", max_process_num=1)
+    assert_is_whole("joined/part0.safetensors")
     assert_loads(1, "ours", WHOLES | {"step": np.array(3)})
     layouts = json.loads(Path("ours/strategy.json").read_text())["parallel_layout_item"]
     Path("one_stage.json").write_text(json.dumps({"parallel_layout_item": {"w": layouts["0-w"]}}))

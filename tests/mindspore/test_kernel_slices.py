@@ -1,5 +1,6 @@
 """Every kernel that MindSpore has, against its compiler, under all strategies on 8 ranks."""
 
+import gc
 import itertools
 import math
 from dataclasses import dataclass, field
@@ -54,18 +55,28 @@ class Case:
     call: object = plain
     # One letter for each input that is not float32.
     dtypes: str = "fff"
-    # The strategies that only we accept. docs/kernels.md lists them.
+    # The strategies that only one side accepts. docs/kernels.md lists them.
     only_ours: object = never
-    # Those that only MindSpore accepts, or whose cuts it does not make.
     only_theirs: object = never
+    # Those that MindSpore accepts, but then cuts nothing for.
+    ignored: tuple = ()
 
 
-def has_repeats(table, indices):
-    return math.prod(table) * math.prod(indices) < 8
+def rows_cut_beyond_mindspore(table, indices):
+    uses_all_ranks = math.prod(table) * math.prod(indices) == 8
+    if table[0] == 1:
+        return False
+    if math.prod(indices) == 1:
+        return table[1] > 1 and not uses_all_ranks
+    return not uses_all_ranks or indices[0] == 1 or (table[1] > 1 and len(indices) > 1)
 
 
-def rows_and_more_with_repeats(table, indices):
-    return table[0] > 1 and math.prod(table[1:] + indices) > 1 and has_repeats(table, indices)
+def alike_on_all_ranks(a, b):
+    return a == b and math.prod(a) == 8
+
+
+def lookup_on_the_host():
+    return ops.EmbeddingLookup().add_prim_attr("primitive_target", "CPU")
 
 
 UNARY = {
@@ -81,14 +92,14 @@ UNARY = {
 }
 BINARY = {"add": ops.Add, "sub": ops.Sub, "mul": ops.Mul, "div": ops.Div, "pow": ops.Pow}
 REDUCTIONS = {"sum": ops.ReduceSum, "mean": ops.ReduceMean, "max": ops.ReduceMax}
-LOOKUP = {"dtypes": "fi", "extras": (0,), "only_ours": rows_and_more_with_repeats}
+LOOKUP = {"dtypes": "fi", "extras": (0,), "only_ours": rows_cut_beyond_mindspore}
 
 CASES = [
     *(Case(name, op, [SQUARE]) for name, op in UNARY.items()),
     *(Case(name, op, [SQUARE, ROW]) for name, op in BINARY.items()),
     Case("add", ops.Add, [(8, 1), (1, 8)]),
     *(Case(name, op, [SQUARE], {"axis": 0}, (0,)) for name, op in REDUCTIONS.items()),
-    Case("matmul", ops.MatMul, [SQUARE] * 2),
+    Case("matmul", ops.MatMul, [SQUARE] * 2, only_theirs=alike_on_all_ranks),
     Case(
         "matmul",
         lambda: ops.MatMul(True, True),
@@ -98,12 +109,19 @@ CASES = [
     Case("matmul", ops.BatchMatMul, [(2, 2, 2)] * 2),
     Case("transpose", ops.Transpose, [SQUARE], extras=((1, 0),)),
     Case("embedding_lookup", ops.Gather, [(16, 8), SQUARE], **LOOKUP),
-    Case("embedding_lookup", ops.EmbeddingLookup, [(16, 8), ROW], **LOOKUP),
+    Case("embedding_lookup", lookup_on_the_host, [(16, 8), ROW], **LOOKUP),
     Case("scatter_update", ops.ScatterUpdate, [(2, 8), (2,), (2, 8)], dtypes="fif"),
     Case(
         "softmax_cross_entropy", ops.SoftmaxCrossEntropyWithLogits, [(8, 2)] * 2, call=first_output
     ),
-    Case("cross_entropy", ops.SparseSoftmaxCrossEntropyWithLogits, [SQUARE, ROW], dtypes="fi"),
+    Case(
+        "cross_entropy",
+        ops.SparseSoftmaxCrossEntropyWithLogits,
+        [SQUARE, ROW],
+        dtypes="fi",
+        only_ours=lambda logits, labels: logits not in [(1, 1), (8, 1), (1, 8)],
+        ignored=[((1, 8), (1,))],
+    ),
     Case("layer_norm", lambda: ops.LayerNorm(-1, -1), [(8, 2), (2,), (2,)], call=first_output),
     Case("rms_norm", ops.RmsNorm, [SQUARE, ROW], call=first_output),
     Case("dropout", ops.Dropout, [SQUARE], {"rate": 0.5, "seed": 0}, call=first_output),
@@ -142,7 +160,9 @@ def compiler(tmp_path, monkeypatch):
         ms.set_auto_parallel_context(
             parallel_mode="semi_auto_parallel", device_num=8, full_batch=True
         )
+        gc.freeze()  # each compile collects garbage, which would be most of its time
         yield
+        gc.unfreeze()
         ms.reset_auto_parallel_context()
 
 
@@ -167,9 +187,10 @@ def their_boxes(case, strategy):
     net = OneOperator(case, strategy)
     try:
         net.compile()
-    except RuntimeError as error:
-        assert "init failed" in str(error)  # noqa: PT017
-        return None
+    except (RuntimeError, ValueError) as error:
+        if "init failed" in str(error) or "Labels shape value" in str(error):
+            return None
+        raise
     pairs = [net.parameter_layout_dict[x.name][:2] for x in net.inputs]
     return boxes(itertools.starmap(Layout.from_tensor_map, pairs), case.shapes)
 
@@ -188,13 +209,15 @@ def test_each_rank_holds_the_slice_that_mindspore_gives_it(case):
     wrong, compared = {}, 0
     for strategy in every_strategy(case):
         theirs, ours = their_boxes(case, strategy), our_boxes(case, strategy)
-        if ours and theirs:
+        if strategy in case.ignored:
+            assert theirs == our_boxes(case, [(1,) * len(cuts) for cuts in strategy])
+        elif ours and theirs:
             compared += 1
-            if ours != theirs:
-                wrong[strategy] = "other slices"
-        elif bool(ours) != (bool(ours) and case.only_ours(*strategy)):
+            if ours != theirs or case.only_ours(*strategy):
+                wrong[strategy] = "other slices, or listed as refused"
+        elif ours and not case.only_ours(*strategy):
             wrong[strategy] = "only we accept it"
-        elif theirs:
+        elif theirs and not case.only_theirs(*strategy):
             wrong[strategy] = "only MindSpore accepts it"
     assert not wrong, "\n".join(map(str, wrong.items()))
     assert compared > 1
