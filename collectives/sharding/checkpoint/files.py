@@ -1,4 +1,7 @@
-"""Safetensors files: writing one durably, and reading one as a checkpoint of whole arrays."""
+"""Safetensors files: writing one durably, and reading one as a checkpoint of whole arrays.
+
+The library is imported late, so that programs with no checkpoints do not load its extension.
+"""
 
 import os
 from collections.abc import Mapping
@@ -7,8 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save_file
 
 from collectives._calls.arrays import Array
 from collectives._calls.dtypes import as_dtype
@@ -45,6 +46,9 @@ def write_tensors(
     file: Path, tensors: Mapping[str, Array], metadata: dict[str, str] | None = None
 ) -> None:
     """Write arrays in C order, and wait until they are on the disk."""
+    from safetensors import SafetensorError
+    from safetensors.numpy import save_file
+
     try:
         save_file(dict(tensors), file, metadata)
     except SafetensorError as error:
@@ -65,6 +69,8 @@ def sync(path: Path) -> None:
 
 def open_tensors(file: Path, backend: str = "mmap") -> Any:
     """The library's handle on `file`. It is closed when it is dropped."""
+    from safetensors import safe_open
+
     file.open("rb").close()  # for Python's own errors, which tell the causes apart
     return safe_open(file, "np", backend=backend)  # type: ignore[no-untyped-call, unused-ignore]
 

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from safetensors import SafetensorError
 
 from collectives._calls.arrays import Array
 from collectives.sharding.layouts.boxes import (
@@ -28,7 +27,7 @@ __tracebackhide__ = True
 
 # What the libraries raise, and what indexing a structure of the wrong form does.
 _SIGNS_OF_DAMAGE = (
-    *(SafetensorError, zipfile.BadZipFile, pickle.UnpicklingError, struct.error, EOFError),
+    *(zipfile.BadZipFile, pickle.UnpicklingError, struct.error, EOFError),
     *(ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RuntimeError),
 )
 
@@ -105,6 +104,8 @@ class Contents:
 @contextmanager
 def reading(file: Path) -> Iterator[None]:
     """Turn whatever goes wrong with `file` inside the block into an error that names it."""
+    from safetensors import SafetensorError
+
     try:
         yield
     except CheckpointError:
@@ -115,7 +116,7 @@ def reading(file: Path) -> Iterator[None]:
         ) from None
     except OSError as error:
         raise CheckpointError(f"{file} cannot be read: {error.strerror or error}") from None
-    except _SIGNS_OF_DAMAGE as error:
+    except (SafetensorError, *_SIGNS_OF_DAMAGE) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
         raise damaged(file, cause) from None
 
