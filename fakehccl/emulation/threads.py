@@ -15,6 +15,9 @@ from fakehccl.emulation.results import Results
 from fakehccl.emulation.settings import Settings
 from fakehccl.hccl.state import place_emulated
 from fakehccl.jobs.outcome import Failure
+from fakehccl.races import files
+from fakehccl.races.history import History
+from fakehccl.races.watching import watching_shared_ranks
 from fakehccl.runtime.backend import FakeBackend
 from fakehccl.runtime.compute_threads import limit_for_new_thread, one_compute_thread
 from fakehccl.runtime.engines import swap
@@ -59,7 +62,9 @@ class _Run:
         with ExitStack() as self._guards, for_each_framework(self._guard), one_compute_thread():
             for state in states:
                 world.scheduler.isolate(state)
-            world.run(self._main)
+            history = History(world) if self._settings.cluster.checks_files else None
+            with watching_shared_ranks(history):
+                world.run(self._main)
         errors = {rank.index: rank.error for rank in world.failed if rank.error is not None}
         failures = [Failure.of(*failed) for failed in errors.items()]
         misses = injector.misses(range(len(world.ranks))) if injector else []
@@ -86,6 +91,8 @@ class _Run:
         try:
             with limit_for_new_thread() if self._is_threaded else nullcontext():
                 self._values[rank.index] = self._program(init())
+            if world.waits.clocks is not None:
+                files.finish()
             rank.check_for_leaks()
         except (KeyboardInterrupt, Interrupt, Stopped):
             raise

@@ -67,6 +67,10 @@ class Cluster:
         objection = chip.world_objection(self.table)
         return objection and f"Ascend {chip.name} {objection}; change the world, or the chip"
 
+    @property
+    def checks_files(self) -> bool:
+        return self.size > 1 and "files" not in self.waived
+
     @cached_property
     def table(self) -> RankTable:
         """The user's table. Failing that, one server; or, for a named chip, one that fits it."""

@@ -155,7 +155,9 @@ def choose(failures: Sequence[Failure]) -> Failure:
     """The failure that explains the rest. They come in the order in which they happened."""
     highest = max(failure.blame for failure in failures)
     suspects = [failure for failure in failures if failure.blame == highest]
-    first = suspects[0]
+    # A rank that found a file missing fails before the race that explains it is seen.
+    races = (failure for failure in suspects if failure.summary.startswith("raised RaceError"))
+    first = next(races, suspects[0])
     if not first.is_verdict:
         return first
     # A rank that made a call while it handled an exception had raised before any of them.

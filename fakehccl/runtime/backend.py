@@ -76,14 +76,20 @@ class FakeBackend(Backend):
 
 class WorldStore(Store):
     def __init__(self, world: World, owner: Rank) -> None:
-        self._table, self._owner = world.table, owner
+        self._table, self._owner, self._waits = world.table, owner, world.waits
 
     def ask(self, operation: str, *arguments: Any) -> Any:
         if operation in ("has", "keys") or (operation == "add" and not arguments[1]):
             self._owner.pause()  # this may be a loop that polls for what a peer will set
+        self._order(operation, arguments[0])
         return self._table.apply(operation, *arguments)
 
     def wait(self, keys: Sequence[str], site: Site | None = None) -> None:
         self._owner.wait_until(
             lambda: self._table.has(keys), describe_wait(keys), site or call_site()
         )
+        self._order("has", keys)
+
+    def _order(self, operation: str, keys: str | Sequence[str]) -> None:
+        if self._waits.clocks is not None:
+            self._waits.clocks.use_store(self._owner.index, operation, keys)

@@ -12,6 +12,7 @@ from collectives._diagnostics.mismatch import compare_collectives, compare_messa
 from collectives.backend import Work
 from collectives.call import Call
 from collectives.errors import MismatchError
+from fakehccl.runtime.clocks import Stamp, share
 from fakehccl.runtime.exchange import exchange
 
 __tracebackhide__ = True
@@ -46,6 +47,7 @@ class Post(Work[Any]):
         "owner",
         "rank",
         "reason",
+        "stamp",
         "waiter",
     )
 
@@ -61,6 +63,7 @@ class Post(Work[Any]):
         self.meeting: Meeting | None = None
         self.is_done = False
         self.reason: Reason | None = None
+        self.stamp: Stamp | None = None
         self.waiter: int | None = None
         """The task to wake when the call is complete."""
 
@@ -135,6 +138,8 @@ class Channel:
             if len(meeting.posts) + len(meeting.refusals) == len(self._turns):
                 try:
                     self._conclude(meeting)
+                    if post.stamp is not None and post.reason is None:
+                        share([meeting.posts[rank] for rank in range(len(self._turns))])
                 except Exception as error:  # such as MemoryError, which the last to arrive raises
                     owner = post.owner
                     post.waiter, failure = None, Failed.of(owner.index, error)
@@ -223,5 +228,7 @@ class Channel:
         mismatch = compare_messages(send.call, recv.call)
         if mismatch is None:
             recv.out[...] = send.data
+            if post.stamp is not None:
+                share([send, recv])
         other.finish(mismatch)
         post.finish(mismatch)

@@ -11,6 +11,7 @@ from collectives._diagnostics.callsite import Site
 from collectives._diagnostics.deadlock import Failed, Reason, error_for, leak_error
 from collectives.call import Call
 from collectives.errors import UnsupportedError
+from fakehccl.runtime.clocks import Stamp
 from fakehccl.runtime.matching import Channel, Post
 from fakehccl.runtime.waits import Condition, Waits
 
@@ -58,6 +59,8 @@ class Rank:
         self._block(task, post)
         if post.reason is not None:
             self._raise(post, post.reason)
+        if post.stamp is not None:
+            self._learn(post.stamp)
         return post
 
     def refuse(self, channel: Channel, rank: int, call: Call) -> None:
@@ -75,11 +78,15 @@ class Rank:
             self._scheduler.pause(task)
         if post.reason is not None:
             self._raise(post, post.reason)
+        if post.stamp is not None:
+            self._learn(post.stamp)
 
     def poll(self, post: Post) -> bool:
         task = self._caller()
         if not post.is_done:
             self._waits.poll(task, post)
+        if post.is_done and post.stamp is not None:
+            self._learn(post.stamp)
         return post.is_done
 
     def pause(self) -> None:
@@ -137,7 +144,14 @@ class Rank:
             raise error_for(channel.gone[rank], self.index, call, waits.lost, waits.dead)
         self.last_call = call
         waits.idle_polls = 0
-        return Post(self, channel, rank, call, data, out)
+        post = Post(self, channel, rank, call, data, out)
+        if waits.clocks is not None:
+            post.stamp = Stamp(waits.clocks.release(self.index))
+        return post
+
+    def _learn(self, stamp: Stamp) -> None:
+        assert self._waits.clocks is not None
+        self._waits.clocks.complete(self.index, stamp)
 
     def _raise(self, post: Post, reason: Reason) -> None:
         self.leave(post.channel, post.rank, reason)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from collectives._diagnostics.callsite import NOWHERE, Site
 from collectives._diagnostics.deadlock import Blocked, Elsewhere, Standing
 from collectives.errors import CollectiveError, DeadlockError, PeerLostError
+from fakehccl.runtime.clocks import Clocks
 from fakehccl.runtime.deadlines import Deadlines
 from fakehccl.runtime.matching import Post
 from fakehccl.runtime.scheduler import Scheduler
@@ -42,6 +43,8 @@ class Waits:
         self.dead: dict[int, None] = {}
         """Those, and the ranks that they took along, in the order in which they failed."""
         self.has_ended = False
+        self.clocks: Clocks | None = None
+        """None until a rank has touched a file."""
         self._diagnose = diagnose
         self._polled: dict[int, Post] = {}
         self._conditions: dict[int, Condition] = {}

@@ -20,6 +20,8 @@ from fakehccl.jobs.processes import UNWIND, running_threads
 from fakehccl.jobs.stacks import Stacks, take_stacks, whereabouts
 from fakehccl.jobs.supervisor import Supervisor
 from fakehccl.jobs.user_code import UserCode
+from fakehccl.races import reporters
+from fakehccl.races.history import History
 from fakehccl.runtime.engines.process.engine import ProcessEngine
 from fakehccl.runtime.engines.process.link import Link
 from fakehccl.runtime.engines.process.memory import SharedMemory, anonymous_file
@@ -164,6 +166,9 @@ class RankGroup:
         self.listen = supervisor.listen
         self._output, self._user_code = output, own
         supervisor.handlers["coverage"] = coverage.merge
+        supervisor.handlers[reporters.REQUEST] = partial(
+            reporters.serve, History(self.engine.world)
+        )
 
     def start(
         self,

@@ -30,6 +30,8 @@ from fakehccl.jobs.host import RankHost
 from fakehccl.jobs.outcome import Failure, format_details
 from fakehccl.jobs.processes import UNWIND, end_with_parent
 from fakehccl.jobs.stacks import offer_stacks
+from fakehccl.races import files
+from fakehccl.races.watching import watch_process_rank
 from fakehccl.runtime.backend import NAME
 from fakehccl.runtime.engines.process.link import Link
 from fakehccl.runtime.engines.process.memory import SharedMemory
@@ -79,6 +81,9 @@ class ForkedRank(RankHost):
         backend = RemoteBackend(self.remote, 0, self.rank, tuple(range(cluster.size)))
         self.keep(set_process_world(place_emulated(backend, cluster, watchers)))
         self.is_in_world = True
+        if cluster.checks_files:
+            watch_process_rank(self.connection, self.fail)
+            self.at_end.append(files.finish)
 
     def keep(self, context: Any) -> None:
         """Enter a context for the rest of this process's life."""

@@ -1,0 +1,1 @@
+"""Finds races on files between emulated ranks, in any one run."""

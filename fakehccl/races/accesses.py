@@ -1,0 +1,83 @@
+"""What a rank can do to a path, which of those conflict, and how a race is worded."""
+
+from __future__ import annotations
+
+import enum
+import os
+from dataclasses import dataclass
+
+from collectives._checks.waivers import how_to_waive
+from collectives._diagnostics.callsite import NOWHERE, Site
+from collectives._diagnostics.format import format_table
+from collectives.errors import RaceError
+
+Stack = tuple[Site, ...]
+"""The innermost few lines of the user's code."""
+
+
+class Kind(enum.Enum):
+    READ = "reads"
+    WRITE = "writes"
+    UPDATE = "writes into"
+    """Opened without truncation. Ranks may each fill their own part of one file."""
+    APPEND = "appends to"
+    REMOVE = "removes"
+    MAKE = "makes the folder"
+
+
+CONFLICTS = {
+    Kind.READ: (Kind.WRITE, Kind.UPDATE),
+    Kind.WRITE: (Kind.READ, Kind.UPDATE, Kind.APPEND, Kind.REMOVE),  # two writes are compared
+    Kind.UPDATE: (Kind.READ, Kind.WRITE, Kind.REMOVE),
+    Kind.APPEND: (Kind.WRITE, Kind.REMOVE),
+    Kind.REMOVE: (Kind.READ, Kind.WRITE, Kind.UPDATE, Kind.APPEND),
+}
+
+
+@dataclass(slots=True, eq=False)
+class Access:
+    rank: int
+    kind: Kind
+    path: str
+    stack: Stack
+    epoch: int
+    phase: int
+    """How many times the rank had initialised a framework's comm layer, which all do together."""
+    digest: bytes | None = None
+    """Of what a write left in the file. It is taken only if another write is unordered with it."""
+
+    @property
+    def site(self) -> Site:
+        return self.stack[0] if self.stack else NOWHERE
+
+
+def race_error(first: Access, second: Access) -> RaceError:
+    kinds = {first.kind, second.kind}
+    if Kind.MAKE in kinds:
+        harm = "the folder may not be there yet"
+        remedy = "Call os.makedirs(folder, exist_ok=True) on every rank, or a barrier after it"
+    elif Kind.REMOVE in kinds:
+        harm = "it may be removed while the other rank uses it"
+        remedy = "Put a barrier between the two"
+    elif Kind.READ in kinds:
+        harm = "the reader may find the file missing, old or half written"
+        remedy = "Put a barrier between the two"
+    else:
+        harm = "the file may end up with either rank's contents, or a mix of them"
+        remedy = "Write on one rank only, or give each rank a path of its own"
+    rows = {(f"{a.kind.value} {_shown(a.path)}", a.site): list[int]() for a in (first, second)}
+    for access in (first, second):
+        rows[f"{access.kind.value} {_shown(access.path)}", access.site].append(access.rank)
+    low, high = sorted((first.rank, second.rank))
+    path = _shown(min(first.path, second.path, key=len))
+    return RaceError(
+        f"ranks {low} and {high} race on {path}\n{format_table(rows)}\n"
+        f"Nothing orders the two, so on hardware {harm}. {remedy}.\n{how_to_waive('files')}"
+    )
+
+
+def _shown(path: str) -> str:
+    try:
+        return repr(path.removeprefix(os.getcwd() + os.sep))
+    except FileNotFoundError:
+        return repr(path)

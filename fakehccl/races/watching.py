@@ -1,0 +1,159 @@
+"""Puts the stand-ins in place for the length of a run, and takes them away."""
+
+from __future__ import annotations
+
+import functools
+import pkgutil
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+from fakehccl.adapters.imports import after_import
+from fakehccl.races import files, reporters
+from fakehccl.races.accesses import Kind
+from fakehccl.races.history import History
+from fakehccl.runtime.engines.process.remote import Connection
+
+__tracebackhide__ = True
+
+StandIn = Callable[..., Any]
+
+
+def _whole(kind: Kind, position: int, name: str) -> StandIn:
+    return partial(files.whole_access, kind, position, name)
+
+
+_SAFE_OPEN = {"safe_open": _whole(Kind.READ, 0, "filename")}
+_SAFETENSORS = {"serialize_file": _whole(Kind.WRITE, 1, "filename"), **_SAFE_OPEN}
+_LOOK, _LIST = partial(files.look, False), partial(files.look, True)
+
+# By module and attribute. Where a library has a choice, the name is one that it looks up at each
+# call, so that it does not matter how a program has imported the public function.
+_STAND_INS: dict[str, dict[str, StandIn]] = {
+    "builtins": {"open": files.open_file},
+    "io": {"open": files.open_file},
+    "os": {
+        "open": files.open_descriptor,
+        "close": files.close_descriptor,
+        "mkdir": files.make_folder,
+        "remove": files.remove,
+        "unlink": files.remove,
+        "rmdir": files.remove_folder,
+        "rename": files.rename,
+        "replace": files.rename,
+        "link": files.link,
+        "symlink": files.link,
+        "stat": _LOOK,
+        "access": _LOOK,
+        "listdir": _LIST,
+        "scandir": _LIST,
+    },
+    "fcntl": {"flock": files.lock, "lockf": files.lock},
+    "bz2": {"_builtin_open": files.open_file},
+    "tarfile": {"bltn_open": files.open_file},
+    "numpy.lib._datasource": {"open": files.open_text},
+    "safetensors": _SAFETENSORS,
+    "safetensors.numpy": _SAFETENSORS,
+    "safetensors.paddle": _SAFETENSORS,
+    "safetensors.torch": _SAFETENSORS,
+    "torch": {"save": _whole(Kind.WRITE, 1, "f")},
+    "torch.serialization": {"save": _whole(Kind.WRITE, 1, "f")},
+    "mindspore.train.serialization": {"_exec_save": _whole(Kind.WRITE, 0, "ckpt_file_name")},
+}
+
+
+class _Intercepted:
+    """Not a function, since a class that keeps `open` as an attribute would get a method."""
+
+    def __init__(self, name: str, real: Callable[..., Any], stand_in: StandIn) -> None:
+        functools.update_wrapper(self, real, updated=())
+        self._name, self._real, self._stand_in = name, real, stand_in
+
+    def __call__(self, /, *args: Any, **options: Any) -> Any:
+        try:
+            if (report := reporters.current()) is None:
+                return self._real(*args, **options)
+            return self._stand_in(report, self._real, *args, **options)
+        except OSError as error:
+            if hasattr(self._real, "__code__"):
+                raise
+            # Raised anew, or tracebacks would show the stand-in as where it went wrong.
+            raise error.with_traceback(None)  # noqa: B904 (it is the same error)
+
+    def __eq__(self, other: object) -> bool:
+        """So that `os.stat in os.supports_fd` and the like still hold."""
+        return self._real == getattr(other, "_real", other)
+
+    def __hash__(self) -> int:
+        return hash(self._real)
+
+    def __instancecheck__(self, value: object) -> bool:
+        return isinstance(value, self._real)  # type: ignore[arg-type]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pkgutil.resolve_name, (self._name,)
+
+
+class _Patches:
+    """Runs may nest, or go on in several threads. The first patches, and the last restores."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._users = 0
+        self._undo = ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            self._users += 1
+            if self._users == 1:
+                awaited = [name for name in _STAND_INS if name not in sys.modules]
+                self._undo.enter_context(after_import(awaited, self._patch))
+                for name in _STAND_INS.keys() - awaited:
+                    self._patch(name)
+
+    def __exit__(self, *details: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if self._users == 0:
+                self._undo.close()
+
+    def _patch(self, module: str) -> None:
+        names = getattr(sys.modules[module], "__dict__", {})
+        for name, stand_in in _STAND_INS[module].items():
+            if name in names:
+                real = names[name]
+                real = real._real if isinstance(real, _Intercepted) else real
+                names[name] = _Intercepted(f"{module}:{name}", real, stand_in)
+                self._undo.callback(_restore, names, name, names[name])
+
+
+def _restore(names: dict[str, Any], name: str, ours: _Intercepted) -> None:
+    if names.get(name) is ours:
+        names[name] = ours._real
+
+
+_patches = _Patches()
+
+
+@contextmanager
+def watching_shared_ranks(history: History | None) -> Iterator[None]:
+    """Enter this before a run of threads or greenlets starts, whose ranks copy the context."""
+    token = reporters.run_in_this_process.set(history)
+    try:
+        with nullcontext() if history is None else _patches:
+            yield
+    finally:
+        reporters.run_in_this_process.reset(token)
+
+
+def watch_process_rank(connection: Connection, fail: Callable[[BaseException], object]) -> None:
+    """Watch this process from now on."""
+    from fakehccl.races.primitives import watch_primitives  # multiprocessing is slow to import
+
+    reporters.run_in_this_process.set(None)  # this may be a fork of such a rank
+    reporters.of_this_process = reporters.ProcessReporter(connection, fail)
+    _patches.__enter__()
+    watch_primitives()
