@@ -10,6 +10,7 @@ import collectives
 from collectives.adapters.torch import private
 from collectives.adapters.torch.registration import create_served, serve_every_backend
 from collectives.adapters.torch.store import open_store
+from fakehccl.races.reporters import note_rendezvous
 
 __tracebackhide__ = True
 
@@ -43,6 +44,8 @@ def _served(create: Callable[..., Any], on_replacing: Callable[[str], None]) -> 
         if asked == "fake":  # the program wants torch's own stand-in
             return create(size, rank, members, asked, shared, *args, **kwargs)
         on_replacing(asked)
+        if not dist.is_initialized():
+            note_rendezvous()
         if size == -1:  # torch leaves the rendezvous of "mpi" to MPI
             shared, rank, size = next(_rendezvous("", -1, -1))
         return create_served(size, rank, members, asked, shared, *args, **kwargs)
