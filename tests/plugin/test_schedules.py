@@ -23,7 +23,7 @@ def test_the_bug_hides_in_rank_order(example):
 
 def test_some_seeds_show_it_and_the_printed_command_replays_it(example):
     run = example.run("--schedules=10")
-    names = [f"test_reload_without_a_barrier[2ranks-seed{seed}]" for seed in range(10)]
+    names = [f"test_listing_without_a_barrier[2ranks-seed{seed}]" for seed in range(10)]
     failed = [name for name in names if run.outcomes[name] == "failed"]
     assert 0 < len(failed) < 10
     assert list(run.outcomes.values()).count("passed") == 20 - len(failed)
@@ -32,7 +32,7 @@ def test_some_seeds_show_it_and_the_printed_command_replays_it(example):
 
     replay = example.run(*commands[-1][1:])
     assert replay.outcomes == {failed[-1]: "failed"}
-    assert "FileNotFoundError" in replay.output
+    assert "AssertionError" in replay.output
 
 
 def test_the_command_survives_awkward_ids_and_keeps_the_chip(project):

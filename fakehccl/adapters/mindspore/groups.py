@@ -15,6 +15,7 @@ from collectives import Communicator
 from fakehccl.adapters import hccl_test
 from fakehccl.adapters.mindspore.mode import Patch, mode
 from fakehccl.hccl import manage, state
+from fakehccl.races.reporters import note_rendezvous
 
 __tracebackhide__ = True
 
@@ -186,7 +187,8 @@ def patches() -> Iterator[Patch]:
 
     # Users may hold `init` and `release` already, so patch what they call.
     yield management, "context", SimpleNamespace(get_context={"device_target": "Ascend"}.get)
-    for name in ("init_hccl", "init_cluster", "finalize_hccl", "is_initialized", "_set_envs"):
+    yield management, "init_hccl", lambda *args: note_rendezvous()
+    for name in ("init_cluster", "finalize_hccl", "is_initialized", "_set_envs"):
         yield management, name, _nothing
     for name in ("_check_hccl", "_check_parallel_envs", "_set_elegant_exit_handle"):
         yield management, name, _nothing
