@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import psutil
 
-_SECONDS_BETWEEN_SAMPLES = 0.25
+_SECONDS_BETWEEN_SAMPLES = 0.5
 _MOST_SECONDS = 900
 
 

@@ -45,10 +45,9 @@ def torchrun(size: int) -> list[str]:
     return [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={size}", *address]
 
 
-def losses_and_gibibytes(size: int) -> tuple[list[float], float]:
-    """Of the transformer example on emulated ranks."""
-    done = finish([*fakehccl_run(size), SCRIPT], samples_memory=True)
-    return [float(loss) for loss in re.findall(r"loss (\S+)", done.output)], done.gibibytes
+def losses_in(output: str) -> list[float]:
+    """Those that the transformer example has printed."""
+    return [float(loss) for loss in re.findall(r"loss (\S+)", output)]
 
 
 def losses_of_one_process() -> list[float]:
@@ -109,8 +108,8 @@ def times(folder: str) -> list[Figure]:
 
 
 def memory(folder: str) -> list[Figure]:
-    losses, gibibytes = losses_and_gibibytes(64)
-    pairs = zip(losses, losses_of_one_process(), strict=True)
+    output, _, gibibytes = finish([*fakehccl_run(64), SCRIPT], samples_memory=True)
+    pairs = zip(losses_in(output), losses_of_one_process(), strict=True)
     error = max(abs(loss / expected - 1) for loss, expected in pairs)
     (script := Path(folder, "many.py")).write_text(_NUMPY_RANKS)
     many = finish([*fakehccl_run(1024), str(script)], samples_memory=True)

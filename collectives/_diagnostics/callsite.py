@@ -11,7 +11,7 @@ Site = tuple[str, int]
 
 NOWHERE: Site = ("<unknown>", 0)
 
-# Us, the frameworks that call us, and the glue that sits between their frames and the user's.
+# Us, and the glue that sits between a framework's frames and the user's.
 _LIBRARIES = {
     "collectives",
     "fakehccl",
@@ -24,12 +24,13 @@ _LIBRARIES = {
 _STANDARD_LIBRARY = (os.path.dirname(linecache.__file__) + os.sep, "<frozen ")
 _WRITTEN_BY_TORCH_COMPILE = ("<eval_with_key>", ":codegen(")
 
+_frameworks: set[str] = set()
 _is_library_file: dict[str, bool] = {}
 
 
 def hide_packages(*packages: str) -> None:
     """Look past the frames of these packages too. Each adapter names its framework's."""
-    _LIBRARIES.update(packages)
+    _frameworks.update(packages)
     _is_library_file.clear()
 
 
@@ -39,7 +40,7 @@ def call_site() -> Site:
 
 
 def site_of(innermost: FrameType) -> Site:
-    """The first line of the user's code at or above a frame; its own line if there is none."""
+    """The first line of the user's code at or above a frame, or else of a library's."""
     frame: FrameType | None = innermost
     while frame is not None:
         filename = frame.f_code.co_filename
@@ -49,7 +50,18 @@ def site_of(innermost: FrameType) -> Site:
         if not is_library:
             return filename, frame.f_lineno
         frame = frame.f_back
-    return innermost.f_code.co_filename, innermost.f_lineno
+    return _site_in_library(innermost)
+
+
+def _site_in_library(innermost: FrameType) -> Site:
+    """For a thread that a library has started: its outermost line says most of what it does."""
+    chosen = frame = innermost
+    while frame.f_back is not None:
+        frame = frame.f_back
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        if package in _frameworks:
+            chosen = frame
+    return chosen.f_code.co_filename, chosen.f_lineno
 
 
 def site_of_raise(traceback: TracebackType | None) -> Site:
@@ -69,7 +81,7 @@ def _is_library(frame: FrameType) -> bool:
     package = module.partition(".")[0]
     if package in sys.stdlib_module_names:  # unless it is the user's own `trace.py`, say
         return frame.f_code.co_filename.startswith(_STANDARD_LIBRARY)
-    return package in _LIBRARIES and ".conformance" not in module
+    return (package in _LIBRARIES or package in _frameworks) and ".conformance" not in module
 
 
 def format_site(site: Site) -> str:

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from collectives._calls.access import is_dry
+from collectives._calls.arrays import clear_padding
 from collectives._diagnostics.callsite import call_site, format_site
 from collectives._diagnostics.format import format_ranks
 from collectives.communicator import Communicator
@@ -116,4 +117,6 @@ def _canonical(values: NDArray[Any]) -> NDArray[Any]:
         return values
     with np.errstate(all="ignore"):
         zero = np.zeros((), values.dtype)
-        return np.where(values == values, values + zero, np.array(np.nan).astype(values.dtype))
+        same = np.where(values == values, values + zero, np.array(np.nan).astype(values.dtype))
+    clear_padding(same)
+    return same

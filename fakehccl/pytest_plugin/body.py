@@ -13,6 +13,7 @@ from typing import Any
 import pytest
 
 from collectives import Communicator
+from collectives._diagnostics.format import add_note
 from fakehccl.pytest_plugin.copies import own_copy
 from fakehccl.pytest_plugin.fixtures import PerRank
 
@@ -106,7 +107,7 @@ class RankScope:
                 if failure is None or isinstance(failure, pytest.skip.Exception):
                     raise
                 # Peers are elsewhere by now, so a closing barrier fails. It must not hide why.
-                failure.add_note(f"A fixture's teardown then raised {type(error).__name__}.")
+                add_note(failure, f"A fixture's teardown then raised {type(error).__name__}.")
 
         self.exits.push(finalize)
 

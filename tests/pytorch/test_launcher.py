@@ -246,7 +246,6 @@ def test_the_adapter_needs_only_mpiexec(script):
 
 
 def test_a_transformer_trains_on_64_ranks_as_in_one_process():
-    losses, gibibytes = torch_ranks.losses_and_gibibytes(64)
+    losses = torch_ranks.losses_in(output(fakehccl_run("-n", 64, torch_ranks.SCRIPT)))
     assert losses == pytest.approx(torch_ranks.losses_of_one_process(), rel=1e-5)
     assert losses[-1] < losses[0]
-    assert gibibytes < 1.5

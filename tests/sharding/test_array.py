@@ -197,3 +197,15 @@ def assign(x, value):
 def test_misuse_is_explained(rank, misuse, error, message):
     with pytest.raises(error, match=message):
         fakehccl.dry_run(misuse, 3, rank)
+
+
+def test_replicas_of_longdouble_agree_whatever_their_padding_holds():
+    def program(comm):
+        local = np.arange(4, dtype=np.longdouble)
+        if np.finfo(np.longdouble).nmant == 63:  # x86 leaves 6 of its 16 bytes unused
+            local.view(np.uint8).reshape(4, -1)[:, 10:] = comm.rank + 1
+        np.full(4 * local.itemsize, comm.rank + 1, np.uint8)  # and so does memory that is reused
+        layout = Layout(Mesh(2), [None])
+        return ShardedArray.from_local(comm, local, (4,), layout).to_global().tolist()
+
+    assert fakehccl.run(program, 2) == [[0, 1, 2, 3]] * 2

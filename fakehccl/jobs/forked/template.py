@@ -21,8 +21,10 @@ import subprocess
 import sys
 import threading
 import traceback
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from tempfile import TemporaryDirectory
 from typing import Any, NoReturn
 
 from fakehccl.jobs.console import flush_output
@@ -147,12 +149,24 @@ def main() -> NoReturn:
         for name in modules:
             with suppress(Exception):  # a rank that needs it will show the error at its own line
                 importlib.import_module(name)
-    forker.run()
+    owners = (finalizer.peek() for finalizer in _keep_finalizers())
+    folders = [found[0] for found in owners if found and isinstance(found[0], TemporaryDirectory)]
+    forker.run(at_end=lambda: [folder.cleanup() for folder in folders])
+
+
+def _keep_finalizers() -> list[weakref.finalize[Any, Any]]:
+    """Leave them out of each rank's exit, since their objects are the template's."""
+    finalizers = list(weakref.finalize._registry)  # type: ignore[attr-defined]
+    for finalizer in finalizers:
+        finalizer.atexit = False
+    return finalizers
 
 
 def _forget_caller() -> None:
     """Drop what belongs to the caller's own exit, as `multiprocessing` does after a fork."""
     atexit._clear()
+    _keep_finalizers()
+    atexit.register(weakref.finalize._exitfunc)  # type: ignore[attr-defined]
     World.active.clear()
     sys.unraisablehook, threading.excepthook = sys.__unraisablehook__, threading.__excepthook__
     if util := sys.modules.get("multiprocessing.util"):
@@ -176,7 +190,7 @@ class _Forker:
             self._unread = self._link.read()
         return self._unread.pop(0)
 
-    def run(self) -> NoReturn:
+    def run(self, at_end: Callable[[], object] = lambda: None) -> NoReturn:
         adopt_orphans()
         gc.freeze()  # or each rank's collector would write to, and so copy, every shared object
         self._wakeups = signals, wakeup = os.pipe()
@@ -200,6 +214,7 @@ class _Forker:
         except BaseException:
             traceback.print_exc()
         self._clear()
+        at_end()
         os._exit(0)
 
     def _obey(self, message: tuple[Order, int] | None) -> None:

@@ -1,5 +1,6 @@
 """A user's tests that end in every way but success. test_outcomes.py runs them."""
 
+import contextlib
 import sys
 import unittest
 import warnings
@@ -9,6 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import collectives
 from collectives.sharding import Mesh
 
 pytestmark = pytest.mark.ranks(3)
@@ -27,6 +29,9 @@ def test_after_a_failure(comm):
 
 
 def test_all_fail(comm):
+    with contextlib.suppress(collectives.PeerLostError):
+        if comm.rank:  # the first to fail is shown, so rank 0 must be the first on MPI too
+            comm.recv(0, like=0)
     raise ValueError("odd" if comm.rank == 1 else "even")
 
 
