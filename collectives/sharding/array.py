@@ -1,5 +1,6 @@
 """An array of which each rank holds one shard."""
 
+import copy
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NoReturn, TypeVar
@@ -189,6 +190,17 @@ class ShardedArray(Operators):
             "a ShardedArray is not a numpy array; use .local for this rank's shard, "
             "or call .to_global() on every rank for the whole"
         )
+
+    def __copy__(self) -> "ShardedArray":
+        same = self._as(type(self))
+        announce(Move(self, same))
+        return same
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "ShardedArray":
+        """To a tape this is a detour: the copy may become another parameter's value."""
+        announce(Exposure(self))
+        attributes = copy.deepcopy(vars(self), memo) | {"_provenance": Provenance()}
+        return self._as(type(self), **attributes)._from_outside()
 
     def __repr__(self) -> str:
         return f"ShardedArray({self._dtype}{list(self._shape)}, {self._layout})"

@@ -1,5 +1,7 @@
 """A gradient is right, or `gradients` raises. Custom and stopped gradients."""
 
+import copy
+
 import numpy as np
 import pytest
 
@@ -68,6 +70,7 @@ DETOURS = [
     lambda h, w: ShardedArray.from_global(h.comm, h.to_global(), ROWS, root=0),
     lambda h, w: Parameter(h.comm, "copy", h),
     lambda h, w: scaled(h, by=h.to_global()),
+    lambda h, w: copy.deepcopy(h),
     into_an_older_array,
     into_a_plain_array_used_before,
     only_read,
@@ -135,6 +138,7 @@ LEGAL = [
     (looked_at, 1 + 2 * C),
     (loss_printed, 1 + C),
     (metric_on_the_side, 2),
+    (lambda h, w: copy.copy(h), 2),
     (lambda h, w: h * (h.to_global() > 0), 1 + (X @ W > 0)),
     (lambda h, w: h * stop_gradient(h).to_global(), 1 + X @ W),
     (lambda h, w: h * stop_gradient(like(h, h.local)), 1 + X @ W),

@@ -227,6 +227,7 @@ def added_into(comm, x):
         (written_into, TypeError, "or be written into one"),
         (added_into, TypeError, "or be written into one"),
         (lambda c, x: x.__setitem__(0, 1), TypeError, "cannot be changed in place"),
+        (lambda c, x: np.exp(x, out=x), TypeError, "or be written into one"),
         (lambda c, x: np.arctan(x), TypeError, r"no derivative for np\.arctan"),
         (lambda c, x: np.sort(x), TypeError, r"no derivative for np\.sort"),
         (lambda c, x: x * 1j, TypeError, "cannot differentiate complex"),

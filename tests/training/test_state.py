@@ -79,7 +79,8 @@ def test_updates_below_the_last_bit_add_up_in_master_weights(comm, optimizer, dt
     w.assign(np.full((4, 4), 3, dtype))
     updater.step({w: gradient})
     master = updater.state_dict()["optimizer/w/master"].to_global()
-    np.testing.assert_allclose(master, np.full((4, 4), 3 - 2**-13, np.float32), 1e-6, strict=True)
+    assert master.dtype == np.float32
+    np.testing.assert_allclose(master, 3 - 2**-13, rtol=1e-6)
 
 
 @pytest.mark.ranks(4)

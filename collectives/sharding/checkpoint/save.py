@@ -20,9 +20,11 @@ from collectives.sharding.array import ShardedArray, replicated
 from collectives.sharding.checkpoint.formats import WRITERS
 from collectives.sharding.checkpoint.stored import CheckpointError
 from collectives.sharding.checkpoint.writer import Entry
+from collectives.sharding.events import announce
 from collectives.sharding.layouts.layout import Layout
 from collectives.sharding.layouts.mesh import Mesh
 from collectives.sharding.parameter import Parameter
+from collectives.sharding.provenance import Exposure
 from collectives.sharding.scope import whole_job
 
 __tracebackhide__ = True
@@ -50,6 +52,8 @@ def save(
         raise TypeError("save needs a mapping from names to arrays, such as {w.name: w}")
     sharded = [x for x in arrays.values() if isinstance(x, ShardedArray | Parameter)]
     comm = whole_job("save", [x.comm for x in sharded], comm)
+    for x in sharded:
+        announce(Exposure(x))
     own = {name: _as_sharded(comm, name, arrays[name]) for name in sorted(arrays)}
     request = os.path.abspath(path), format, {name: _entry(comm, x) for name, x in own.items()}
     writer = WRITERS[format](Path(path), _agreed(comm.all_gather_object(request)), comm.size)

@@ -95,6 +95,10 @@ class Traced(NDArrayOperatorsMixin):
     swapaxes, squeeze, ravel = map(_method, (np.swapaxes, np.squeeze, np.ravel))
     take, repeat, copy, clip = map(_method, (np.take, np.repeat, np.copy, np.clip))
 
+    # `x += y` makes a new array, which Python binds to the name.
+    __iadd__, __isub__ = _method(np.add), _method(np.subtract)
+    __imul__, __itruediv__ = _method(np.multiply), _method(np.divide)
+
     @property
     def T(self) -> Any:
         return self.transpose()
@@ -151,8 +155,7 @@ class Traced(NDArrayOperatorsMixin):
         raise AttributeError(f"an array in shard_map has no attribute {name!r}{hint}")
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
-        # `x += y` passes out=x. It gets a new array, which Python binds to the name.
-        if kwargs.pop("out", (self,))[0] is not self:
+        if "out" in kwargs:
             self._refuse_conversion()
         if method != "__call__" or kwargs or not (ufunc in UFUNCS or ufunc in CONSTANT):
             _refuse(ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}")
