@@ -64,6 +64,18 @@ def test_a_change_of_layout_is_one_all_to_all():
     assert sum(change.recv_counts) - change.recv_counts[3] == 448
 
 
+def test_a_world_of_one_size_leaves_nothing_behind_for_the_next():
+    def gather_then_cut(comm, relu):
+        shard_over(comm.size)
+        Product(None, ((comm.size, 1), (1, 1)), (relu,)).compile(ones(32, 32))
+
+    for size in (2, 16, 4):
+        first = moves(fakehccl.dry_run(gather_then_cut, size, 1, args=((1, size),)))[0]
+        assert (first.shape, first.result_shape) == ((32 // size, 64), (32, 64))
+        with pytest.raises(RuntimeError):
+            fakehccl.dry_run(gather_then_cut, size * 2, args=((1, 3),))
+
+
 def test_a_chip_refuses_a_graphs_call():
     dtype = ms.Tensor([1], ms.bfloat16).asnumpy().dtype
     with pytest.raises(UnsupportedError, match=r"group\(\[0, 4\]\).* within devices 0-3 or 4-7"):

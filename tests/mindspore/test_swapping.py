@@ -96,6 +96,12 @@ def test_ascend_is_served_on_the_cpu(swapped, choose):
     np.testing.assert_allclose(net.weight.asnumpy(), [[0.5, 0.5]], 1e-5)
 
 
+def test_a_data_sink_goes_round_its_dataset(swapped):
+    dataset = ms.dataset.NumpySlicesDataset([1.0, 2.0, 3.0], ["x"], shuffle=False)
+    sink = ms.data_sink(double, dataset, sink_size=2)
+    assert [sink().item() for _ in range(3)] == [4, 2, 6]
+
+
 def test_in_place_methods_write_as_on_ascend(swapped):
     weight = ms.Parameter(ms.Tensor([[4.0, 6.0], [8.0, 10.0]]))
     assert weight.add_(ones(2, 2), alpha=-2).div_(2).mul_(3) is weight

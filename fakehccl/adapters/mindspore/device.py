@@ -4,11 +4,13 @@ The program is told that it has its device. MindSpore's own Python code is told 
 picks kernels by that answer, except where it builds a graph that will be compiled for Ascend.
 """
 
+import itertools
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
+import mindspore
 from mindspore import Model, context, device_manager
 from mindspore._c_expression import DeviceManagerConf, ms_ctx_param
 from mindspore.parallel._utils import _is_in_auto_parallel_mode
@@ -76,6 +78,21 @@ class _Devices:
         return getattr(DeviceManagerConf.get_instance(), name)
 
 
+def _data_sink(
+    fn: Callable[..., Any],
+    dataset: Any,
+    sink_size: int = 1,
+    jit_config: object = None,
+    input_signature: object = None,
+) -> Callable[[], Any]:
+    """Each call feeds `fn` the next `sink_size` batches, and gives its last result."""
+    if sink_size <= 0:
+        raise ValueError(f"sink_size must be positive, but got {sink_size}")
+    batches = itertools.chain.from_iterable(itertools.repeat(dataset.create_tuple_iterator()))
+    step = fn if jit_config is None else mindspore.jit(fn)
+    return lambda: [step(*next(batches)) for _ in range(sink_size)][-1]
+
+
 def patches() -> Iterator[Patch]:
     get_param, preprocess = context._Context.get_param, Model._exec_preprocess
     devices = _Devices()
@@ -96,6 +113,8 @@ def patches() -> Iterator[Patch]:
     ) -> Any:
         return preprocess(model, is_train, dataset, False, **options)
 
+    for module in (mindspore, mindspore.train):
+        yield module, "data_sink", _data_sink
     yield Model, "_init", build
     yield Model, "_exec_preprocess", open_dataset
     yield context._Context, "get_param", get_parameter

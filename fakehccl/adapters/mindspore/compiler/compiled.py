@@ -8,7 +8,8 @@ from contextlib import contextmanager
 from typing import Any
 from unittest import mock
 
-from mindspore.graph.api import _pynative_executor
+from mindspore._c_expression import AutoParallelContext, GraphExecutor_
+from mindspore.graph.api import _DEFAULT_JIT_CONFIG, _pynative_executor
 
 from fakehccl.adapters.mindspore import groups
 from fakehccl.adapters.mindspore.compiler import calls, mindir, native, values
@@ -43,7 +44,34 @@ def for_ascend() -> Iterator[None]:
         mock.patch.dict(os.environ, MS_DEV_PRECOMPILE_ONLY="1"),
         native.targeting_ascend(_ANSWERS),
     ):
-        yield
+        try:
+            yield
+        finally:
+            _forget_world()
+
+
+def _nothing() -> int:
+    return 0
+
+
+vars(_nothing)["__jit_function__"] = True
+
+
+def _forget_world() -> None:
+    """The compiler would keep this world's members for the next graph, whatever its size.
+
+    It lets go of them only at the end of a compile, and only under the flag for MindSpore's own
+    tests. That flag also drops the check of `device_num`, so it is set for an empty graph alone.
+    """
+    parallel, executor = AutoParallelContext.get_instance(), GraphExecutor_.get_instance()
+    outer = parallel.get_parallel_mode()
+    parallel.set_parallel_mode("stand_alone")
+    parallel.set_hccl_test_avaible(True)
+    try:
+        executor.compile(_nothing, (), {}, "fakehccl.empty", _DEFAULT_JIT_CONFIG)
+    finally:
+        parallel.set_hccl_test_avaible(False)
+        parallel.set_parallel_mode(outer)
 
 
 class CompiledGraph:

@@ -119,7 +119,7 @@ def _register(answers: Answers) -> _CommManager:
         )
     # A new device gets a new context, which would lose every setting. So keep a share in the
     # present one, whose count follows a pointer in its control block, and put it back.
-    context = (c_size_t * 2).in_dll(core, _CONTEXT)
+    context: Any = (c_size_t * 2).in_dll(core, _CONTEXT)
     present = context[:]
     ctypes.c_int.from_address(context[1] + ctypes.sizeof(c_void_p)).value += 1
     # There is nothing to initialise, but MindSpore wants a function that lies in a library.
