@@ -24,6 +24,7 @@ test-openmpi: $(OPENMPI)/.test
 
 test-mindspore: $(MINDSPORE)/.test
 	$(call pytest,$(MINDSPORE)) -m mindspore
+	$(MINDSPORE)/bin/mpiexec -n 4 $(MINDSPORE)/bin/pytest --with-mpi -m "ranks and mindspore"
 
 lint: $(MAIN)/.test
 	$(MAIN)/bin/ruff check .
