@@ -60,6 +60,15 @@ def test_a_rank_holds_its_rows_of_the_whole(compiler, size, rank, named_by):
     np.testing.assert_array_equal(net.w1.asnumpy(), np.split(WHOLE, parts)[rank % parts])
 
 
+def test_one_compile_does_not_fix_the_rank_or_the_size_of_the_next(compiler):
+    ms.set_auto_parallel_context(parallel_mode="semi_auto_parallel", full_batch=True)
+    for rank, size in (5, 8), (0, 8), (3, 4):
+        Hccl().rank_id, Hccl().rank_size = rank, size
+        net = Product(ms.Tensor(WHOLE), ((1, 1), (size, 1)), ((1, size),))
+        net.compile(ones(32, 32))
+        np.testing.assert_array_equal(net.w1.asnumpy(), np.split(WHOLE, size)[rank])
+
+
 def test_the_newer_interface(compiler):
     Hccl().rank_id, Hccl().rank_size = 6, 8
     net = Product(ms.Tensor(WHOLE))

@@ -21,7 +21,7 @@ from mindspore.parallel.auto_parallel import AutoParallel
 
 from collectives.errors import UnsupportedError
 from fakehccl.adapters.mindspore import groups, probe
-from fakehccl.adapters.mindspore.compiler import values
+from fakehccl.adapters.mindspore.compiler import defaults, values
 from fakehccl.adapters.mindspore.compiler.compiled import CompiledGraph, for_ascend
 from fakehccl.adapters.mindspore.device import is_alone
 from fakehccl.adapters.mindspore.eager.gradients import keeping_dependencies
@@ -171,4 +171,5 @@ def _refuse_transform(function: Any) -> None:
 def patches() -> Iterator[Patch]:
     yield from _Router().patches()
     yield from probe.patches()
+    yield from defaults.patches()
     yield from values.patches()

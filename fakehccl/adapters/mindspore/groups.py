@@ -159,7 +159,9 @@ def _device_num() -> int:
 
 
 def _global_rank() -> int:
-    return int(auto_parallel_context().get_global_rank()) if mode.compiles else 0
+    context = auto_parallel_context()
+    is_followed = mode.compiles and context.get_global_rank_is_set()
+    return int(context.get_global_rank()) if is_followed else 0
 
 
 def _nothing(*args: object) -> None:

@@ -12,7 +12,7 @@ from mindspore._c_expression import AutoParallelContext, GraphExecutor_
 from mindspore.graph.api import _DEFAULT_JIT_CONFIG, _pynative_executor
 
 from fakehccl.adapters.mindspore import groups
-from fakehccl.adapters.mindspore.compiler import calls, mindir, native, values
+from fakehccl.adapters.mindspore.compiler import calls, defaults, mindir, native, values
 from fakehccl.adapters.mindspore.refusals import communicating_primitives
 
 __tracebackhide__ = True
@@ -39,6 +39,7 @@ def for_ascend() -> Iterator[None]:
     # The compiler asks from threads of its own too, which do not know the rank of a dry run.
     context, ask = contextvars.copy_context(), groups.ask
     _pynative_executor.sync()
+    defaults.fill_in()
     with (
         mock.patch.object(groups, "ask", lambda *args: context.copy().run(ask, *args)),
         mock.patch.dict(os.environ, MS_DEV_PRECOMPILE_ONLY="1"),
