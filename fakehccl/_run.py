@@ -30,6 +30,7 @@ def run(
     faults: Iterable[Fault] = (),
     return_exceptions: bool = False,
     waive: str | Iterable[str] = (),
+    device: str | None = None,
 ) -> list[Any]:
     """Call `fn(comm, *args)` on emulated ranks, and give the results in rank order.
 
@@ -51,17 +52,19 @@ def run(
         return_exceptions: put each failed rank's exception in the place of its result. Otherwise
             the exception that explains the failure is raised.
         waive: the name of a check to switch off, such as "files", or several.
+        device: "cuda" or "npu": pretend to have such devices. The ranks are then processes.
     """
     check_program(fn, args)
     settings = Settings(
         size,
-        engine=default_engine(fn) if engine is None else engine,
+        engine=("process" if device else default_engine(fn)) if engine is None else engine,
         seed=seed,
         trace=trace,
         rank_table=rank_table,
         chip=chip,
         faults=faults,
         waive=waive,
+        device=device,
     )
     if settings.engine == "process":
         from fakehccl.emulation.processes import run_on_processes

@@ -26,6 +26,8 @@ class Adapter(NamedTuple):
     """Packages built on the framework. Errors look past their frames for the user's line."""
     preload: tuple[str, ...] = ()
     """What is worth importing once for all ranks, besides `package`. It must not read RANK."""
+    stand_ins: tuple[str, ...] = ()
+    """Vendors' packages that the adapter offers once the framework has been imported."""
     has_generator: bool = False
     """The pytest plugin then imports the hooks with the framework, to see who seeds it."""
 
@@ -53,6 +55,7 @@ ADAPTERS = (
         ),
         # Any optimiser imports the first.
         preload=("torch._dynamo", "fakehccl.adapters.torch.session"),
+        stand_ins=("torch_npu",),
         has_generator=True,
     ),
     Adapter(
@@ -65,6 +68,15 @@ ADAPTERS = (
         ),
     ),
 )
+
+
+DEVICES = ("cuda", "npu")
+
+
+def check_device(device: object) -> str | None:
+    if device is not None and device not in DEVICES:
+        raise ValueError(f"device={device!r} is unknown; use 'cuda' or 'npu'")
+    return None if device is None else str(device)
 
 
 def loaded() -> list[Adapter]:
@@ -80,8 +92,10 @@ def hidden_packages() -> list[str]:
 class Host:
     """What runs this process as a rank: the launcher, a test or `fakehccl.run`."""
 
-    def __init__(self, backend: str) -> None:
+    def __init__(self, backend: str, device: str | None = None) -> None:
         self.backend = backend
+        self.device = device
+        """One of `DEVICES`, if the user has said what the machine pretends to have."""
         self.at_end: list[Callable[[], object]] = []
         """Called when the rank's program has ended well, while it can still make calls."""
         self.is_script = False

@@ -7,10 +7,12 @@ import shlex
 from typing import Any
 
 from collectives._checks.waivers import CHECKS, as_waived
+from fakehccl.adapters.registry import DEVICES
 from fakehccl.cli.output import check_output
 from fakehccl.emulation.settings import as_cluster
 from fakehccl.hccl.chips import CHIPS, find_chip
 from fakehccl.hccl.cluster import as_table
+from fakehccl.hccl.rank_table import MAX_RANKS, fill_servers
 from fakehccl.launcher.emulated import check_size, run_emulated
 from fakehccl.launcher.options import LaunchOptions
 from fakehccl.launcher.script import Script
@@ -46,6 +48,16 @@ def add_parser(subparsers: Any) -> None:
         help="the number of ranks; without it the script runs once, and "
         "torch.multiprocessing.spawn starts emulated ranks",
     )
+    add(
+        "--nproc-per-node",
+        "--nproc_per_node",
+        type=_count,
+        metavar="N",
+        help="as torchrun's: the number of ranks on each server",
+    )
+    add("--nnodes", type=_count, metavar="K", help="as torchrun's: the number of servers")
+    add("--standalone", action="store_true", help=argparse.SUPPRESS)  # torchrun's; always so here
+    add("--device", choices=DEVICES, help="pretend to have such devices, and serve them on the CPU")
     add("--backend", choices=[NAME, "mpi"], default=NAME, help=f"default: {NAME}, which emulates")
     add(
         "--seed",
@@ -104,7 +116,10 @@ def _check(args: argparse.Namespace) -> LaunchOptions:
     script = _script(args)
     table = as_table(args.rank_table, args.chip)
     chip = None if args.chip is None else find_chip(args.chip).name
-    size, waived = args.size, as_waived(args.waive)
+    size, per_server = _shape(args)
+    if per_server is not None and size is not None:
+        table = fill_servers(size, per_server)
+    waived = as_waived(args.waive)
     if size is not None or table is not None:
         size = as_cluster(size, table, chip, waived).size
     if args.backend == "mpi":
@@ -135,6 +150,8 @@ def _check(args: argparse.Namespace) -> LaunchOptions:
         hostfile=args.hostfile,
         mpiexec_args=tuple(args.mpiexec_args),
         waived=waived,
+        device=args.device,
+        per_server=per_server,
     )
 
 
@@ -145,6 +162,20 @@ def _check_trace_file(path: str, *inputs: str | None) -> str:
     if path.endswith(".py") or os.path.realpath(path) in taken:
         raise ValueError(f"--trace {path} would write over an input; give a name such as run.json")
     return os.path.abspath(path)
+
+
+def _shape(args: argparse.Namespace) -> tuple[int | None, int | None]:
+    """The number of ranks, and how many each server has if torchrun's options give several."""
+    if args.nnodes is None and args.nproc_per_node is None:
+        return args.size, None
+    if args.size is not None or args.rank_table is not None:
+        raise ValueError(
+            "--nproc-per-node and --nnodes set the ranks and servers; leave out -n and --rank-table"
+        )
+    servers, per_server = args.nnodes or 1, args.nproc_per_node or 1
+    if servers * per_server > MAX_RANKS:
+        raise ValueError(f"{servers * per_server:,} ranks are too many; the most is {MAX_RANKS:,}")
+    return servers * per_server, per_server if servers > 1 else None
 
 
 def _script(args: argparse.Namespace) -> Script:

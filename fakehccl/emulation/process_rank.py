@@ -68,6 +68,7 @@ class FunctionRank:
     def _adopt_callers_state(self) -> None:
         host = self._host
         seed = rank_seed(self._settings.seed, host.rank)
+        host.device = self._settings.device
         host.keep(serve_frameworks(host, seed))
         for apply in self._carried:
             apply()

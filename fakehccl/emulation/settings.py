@@ -9,6 +9,7 @@ from collectives._calls.arguments import as_integer
 from collectives._calls.hooks import Watcher
 from collectives._checks.waivers import Waive
 from collectives._trace.trace import as_watchers
+from fakehccl.adapters.registry import check_device
 from fakehccl.faults import Fault, Injector
 from fakehccl.hccl.cluster import Cluster, TableLike, as_table
 
@@ -30,10 +31,14 @@ class Settings:
         chip: str | None = None,
         faults: Iterable[Fault] = (),
         waive: Waive = (),
+        device: str | None = None,
     ) -> None:
         self.cluster = as_cluster(size, rank_table, chip, waive)
         self.size = size = self.cluster.size
         self.engine = check_engine(engine)
+        self.device = check_device(device)
+        if device is not None and engine != "process":
+            raise ValueError(f"device={device!r} needs engine='process', not {engine!r}")
         if size > MOST_RANKS[engine]:
             kind = "threads" if engine == "thread" else "processes"
             raise ValueError(

@@ -25,6 +25,9 @@ class LaunchOptions:
     hostfile: str | None
     mpiexec_args: tuple[str, ...]
     waived: tuple[str, ...] = ()
+    device: str | None = None
+    per_server: int | None = None
+    """From `--nproc-per-node`, if there are several nodes. `table` then follows from it."""
 
     def brief(self, host: Host) -> None:
         """Tell a rank's host what adapters need to know of the launch."""

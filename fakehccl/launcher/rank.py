@@ -71,6 +71,7 @@ class ScriptAlone:
         vars(host)["spawn"] = partial(self._spawn, host)
         host.own_modules = partial(_own_modules, self.options)
         self.options.brief(host)
+        host.device = self.options.device
         host.keep(serve_frameworks(host))
         self.options.script.run()
 
@@ -123,6 +124,7 @@ def _join_job(host: ForkedRank, options: LaunchOptions, size: int) -> None:
     sys.stdin = text_input(partial(host.connection.ask, "input"))
     seed_generators(seed := rank_seed(options.seed, host.rank))
     options.brief(host)
+    host.device = options.device
     host.keep(serve_frameworks(host, seed))
 
 

@@ -28,7 +28,12 @@ class EmulatedRunner:
     def run(self, body: Body) -> Any:
         job = self._job
         settings = Settings(
-            job.size, engine=job.engine, seed=job.seed, chip=job.chip, waive=job.waived
+            job.size,
+            engine=job.engine,
+            seed=job.seed,
+            chip=job.chip,
+            waive=job.waived,
+            device=job.device,
         )
         if job.engine != "process":
             return self._run_in_this_process(settings, body)

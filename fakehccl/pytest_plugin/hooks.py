@@ -5,17 +5,18 @@ from __future__ import annotations
 import os
 import shlex
 from collections.abc import Callable, Generator
+from functools import partial
 from typing import Any, Protocol
 
 import pytest
 
 from collectives.registry import started_by_mpi_launcher
-from fakehccl.pytest_plugin import options
+from fakehccl.pytest_plugin import cases, options
 from fakehccl.pytest_plugin.body import Body
 from fakehccl.pytest_plugin.emulated import EmulatedRunner
 from fakehccl.pytest_plugin.fixtures import PerRank
 from fakehccl.pytest_plugin.hypothesis import Property
-from fakehccl.pytest_plugin.marker import Job, is_marked, job_of, seed_of
+from fakehccl.pytest_plugin.marker import Job, is_marked, is_unittest_case, job_of, seed_of
 from fakehccl.pytest_plugin.sections import add_section
 from fakehccl.runtime.compute_threads import one_compute_thread
 
@@ -36,7 +37,9 @@ RUNNER = pytest.StashKey[MakeRunner]()
 
 def pytest_runtest_setup(item: pytest.Item) -> None:
     """Refuse a mistaken marker: after `skipif` has had its say, before any fixture runs."""
-    job_of(item)
+    if (job := job_of(item)) and is_unittest_case(item) and isinstance(item, pytest.Function):
+        make_runner = item.config.stash.get(RUNNER, EmulatedRunner)
+        vars(item)["runtest"] = partial(cases.run_on_ranks, item, job, make_runner)
 
 
 @pytest.hookimpl(wrapper=True, specname="pytest_runtest_setup")
@@ -115,6 +118,8 @@ def _replay_command(item: pytest.Item, seed: int) -> str:
     words = ["pytest", f"--fakehccl-seed={seed}"]
     if chip := config.getoption("fakehccl_chip"):
         words.append(f"--fakehccl-chip={chip}")
+    if device := config.getoption("fakehccl_device"):
+        words.append(f"--fakehccl-device={device}")
     if engine := config.getoption("fakehccl_engine"):
         words.append(f"--fakehccl-engine={engine}")
     classes = [node.name for node in item.listchain() if isinstance(node, pytest.Class)]

@@ -11,12 +11,14 @@ from fakehccl.pytest_plugin import options
 
 NAME = "ranks"
 HELP = (
-    "ranks(*counts, engine=None, chip=None, waive=()): run the test on each of these numbers of "
-    "ranks, emulated or, with --with-mpi, on MPI"
+    "ranks(*counts, engine=None, chip=None, device=None, waive=()): run the test on each of "
+    "these numbers of ranks, emulated or, with --with-mpi, on MPI"
 )
 
-_KEYWORDS = ("engine", "chip", "waive")
+_KEYWORDS = ("engine", "chip", "device", "waive")
 _SIZE, _SEED = "_fakehccl_size", "_fakehccl_seed"
+LAST_SEED = pytest.StashKey[int | None]()
+"""Of a test that runs its seeds in a loop."""
 
 
 class Job(NamedTuple):
@@ -28,6 +30,7 @@ class Job(NamedTuple):
     chip: str | None
     waived: tuple[str, ...]
     """The checks that are switched off."""
+    device: str | None = None
 
 
 def is_marked(item: pytest.Item) -> bool:
@@ -76,24 +79,38 @@ def job_of(item: pytest.Item) -> Job | None:
     counts = _counts(mark, item.name)
     if _SIZE in params and case_mark is None:
         counts = [params[_SIZE]]
+    if is_unittest_case(item):
+        counts = [max(counts)]
     if len(counts) > 1:
         _refuse(
             item.name,
             f"has the counts {counts}, but where single cases are marked, each takes one count",
         )
+    device = mark.kwargs.get("device", options.device(item.config))
     return Job(
         size=counts[0],
         seed=seed_of(item),
-        engine=_engine(item) if (engine := mark.kwargs.get("engine")) is None else engine,
+        engine=_engine(item, device) if (engine := mark.kwargs.get("engine")) is None else engine,
         chip=mark.kwargs.get("chip", options.chip(item.config)),
         waived=_waived(mark, item.name),
+        device=device,
     )
 
 
-def _engine(item: pytest.Item) -> str:
+def is_unittest_case(item: pytest.Item) -> bool:
+    return hasattr(getattr(item, "cls", None), "defaultTestResult")
+
+
+def counts_of(item: pytest.Item) -> list[int]:
+    return _counts(next(item.iter_markers(NAME)), item.name)
+
+
+def _engine(item: pytest.Item, device: str | None) -> str:
     from fakehccl.emulation.choice import default_engine
 
     assert isinstance(item, pytest.Function)
+    if device is not None:
+        return "process"
     if chosen := item.config.getoption("fakehccl_engine"):
         return str(chosen)
     return "process" if "torch_distributed" in item.fixturenames else default_engine(item.obj)
@@ -109,6 +126,8 @@ def _waived(mark: pytest.Mark, test: str) -> tuple[str, ...]:
 
 
 def seed_of(item: pytest.Item) -> int | None:
+    if LAST_SEED in item.stash:
+        return item.stash[LAST_SEED]
     # A marker that a hook added after collection came too late to multiply the test.
     first = next(iter(options.seeds(item.config)), None) if is_marked(item) else None
     seed: int | None = (
@@ -118,11 +137,8 @@ def seed_of(item: pytest.Item) -> int | None:
 
 
 def _check_kind(item: pytest.Item) -> None:
-    if not isinstance(item, pytest.Function) or hasattr(item.cls, "defaultTestResult"):
-        _refuse(
-            item.name,
-            "works on plain test functions and methods; in a unittest.TestCase, call fakehccl.run",
-        )
+    if not isinstance(item, pytest.Function):
+        _refuse(item.name, "works on test functions and methods")
     function = getattr(getattr(item.obj, "hypothesis", None), "inner_test", item.obj)
     if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
         _refuse(item.name, "cannot run an async test; call asyncio.run inside a plain one")
@@ -131,7 +147,10 @@ def _check_kind(item: pytest.Item) -> None:
 def _counts(mark: pytest.Mark, test: str) -> list[int]:
     for keyword in mark.kwargs:
         if keyword not in _KEYWORDS:
-            _refuse(test, f"has no option {keyword!r}; it takes counts, engine=, chip= and waive=")
+            _refuse(
+                test,
+                f"has no option {keyword!r}; it takes counts, engine=, chip=, device= and waive=",
+            )
     if not mark.args:
         _refuse(test, "needs at least one count, as in @pytest.mark.ranks(2, 4)")
     for count in mark.args:

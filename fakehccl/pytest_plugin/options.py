@@ -5,8 +5,11 @@ from contextlib import suppress
 
 import pytest
 
+from fakehccl.adapters.registry import check_device
+
 _SETTINGS = {
     "fakehccl_chip": "refuse the dtypes, ops and groups that this Ascend chip refuses",
+    "fakehccl_device": "pretend to have devices of this kind, cuda or npu, served on the CPU",
     "fakehccl_mpi_grace": "seconds that a failed MPI process waits for the rest before it ends "
     "the job (default: 60)",
 }
@@ -34,6 +37,7 @@ def add_options(parser: pytest.Parser) -> None:
         help="what an emulated rank is, in `ranks` tests whose marker has no engine=",
     )
     group.addoption("--fakehccl-chip", metavar="CHIP", help=_SETTINGS["fakehccl_chip"])
+    group.addoption("--fakehccl-device", metavar="DEVICE", help=_SETTINGS["fakehccl_device"])
     for name, text in _SETTINGS.items():
         parser.addini(name, text)
 
@@ -60,6 +64,7 @@ def _count(text: str) -> int:
 def check(config: pytest.Config) -> None:
     """Refuse a bad value once, and not in every test."""
     grace(config)
+    device(config)
     if (name := chip(config)) is not None:
         from fakehccl.hccl.chips import find_chip
 
@@ -87,6 +92,14 @@ def seeds(config: pytest.Config) -> range:
 
 def chip(config: pytest.Config) -> str | None:
     return config.getoption("fakehccl_chip") or _setting(config, "fakehccl_chip") or None
+
+
+def device(config: pytest.Config) -> str | None:
+    given = config.known_args_namespace.fakehccl_device  # filled before any conftest.py is read
+    try:
+        return check_device(given or _setting(config, "fakehccl_device") or None)
+    except ValueError as error:
+        raise pytest.UsageError(str(error)) from None
 
 
 def grace(config: pytest.Config) -> float:

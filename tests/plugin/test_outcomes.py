@@ -62,9 +62,12 @@ def test_the_markers_chip_refuses(run):
     assert re.search("Ascend 910.* float64", run.cases["test_chip[2ranks]"].message)
 
 
+def test_a_unittest_case_runs_on_every_count(run):
+    assert "2 not less than 2" in run.cases["test_unittest"].message
+
+
 def test_what_cannot_run_on_ranks_does_not_pass(run):
     assert "cannot run an async test" in run.cases["test_async[2ranks]"].message
-    assert "call fakehccl.run" in run.cases["test_unittest"].message
 
 
 def test_later_tests_run_at_each_count(run, backend):

@@ -20,7 +20,7 @@ from collectives.mpi.world import check_jobs, create_backend, end_jobs, load
 from collectives.registry import set_process_world
 from fakehccl.adapters.serving import serve_frameworks
 from fakehccl.hccl.cluster import Cluster
-from fakehccl.hccl.rank_table import Device, RankTable
+from fakehccl.hccl.rank_table import Device, RankTable, fill_servers
 from fakehccl.hccl.state import place
 from fakehccl.jobs.console import text_input
 from fakehccl.jobs.environment import LOOPBACK, free_port, job_variables
@@ -100,6 +100,7 @@ class MpiRank(RankHost):
         if seed is not None:
             seed_generators(seed)
         options.brief(self)
+        self.device = options.device
         _for_life.enter_context(serve_frameworks(self, seed))
         sys.path.insert(0, options.script.import_root)
         os._exit = partial(self._exit, os._exit, os.getpid())
@@ -130,6 +131,8 @@ class MpiRank(RankHost):
         is_one_host = len(set(hosts)) == 1
         with warnings.catch_warnings(action="ignore"):  # the launcher has shown them
             table = options.table_file or (None if is_one_host else _table_of(hosts))
+            if options.per_server is not None:
+                table = fill_servers(world.size, options.per_server)
             cluster = Cluster.describe(options.size, table, options.chip, options.waived)
         table_file = options.table_file
         if table_file is None:

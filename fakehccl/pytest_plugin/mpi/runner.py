@@ -11,7 +11,7 @@ import pytest
 from collectives._diagnostics.format import add_note
 from collectives.mpi import codec
 from collectives.registry import current_world, set_process_world
-from fakehccl.adapters.registry import Host
+from fakehccl.adapters.registry import Host, check_device
 from fakehccl.adapters.serving import serve_frameworks
 from fakehccl.hccl.cluster import Cluster
 from fakehccl.hccl.limits import limits_of
@@ -43,6 +43,7 @@ class MpiRunner:
         self._processes = processes
         self._cluster = Cluster.describe(job.size, None, job.chip, job.waived)
         self._serves_frameworks = job.engine == "process"
+        self._device = check_device(job.device)
         self._members = processes.leading(job.size)
         self._shared_paths = _share_paths(processes, item)
         self._last_error: BaseException | None = None
@@ -58,7 +59,7 @@ class MpiRunner:
             pytest.MonkeyPatch.context() as patch,
             ExitStack() as stack,
         ):
-            world, host = current_world(), Host("mpi")
+            world, host = current_world(), Host("mpi", self._device)
             assert world is not None
             stack.enter_context(set_process_world(place(world.name, world.factory, self._cluster)))
             if self._serves_frameworks:  # as they are on process ranks

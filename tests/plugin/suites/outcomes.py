@@ -196,9 +196,10 @@ async def test_skipped_async(comm):
     pass
 
 
+@pytest.mark.ranks(2, 3)
 class TestOldStyle(unittest.TestCase):
     def test_unittest(self):
-        pass
+        self.assertLess(collectives.init().rank, 2)  # noqa: PT009
 
 
 @pytest.mark.ranks(1, 2, 4, 5)
