@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import copy
+import functools
 import importlib.util
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from importlib.machinery import ModuleSpec
-from types import ModuleType
+from types import FrameType, ModuleType
+from typing import Any
 
 from fakehccl.adapters.registry import ADAPTERS, Adapter, loaded
+from fakehccl.jobs.user_code import UserCode
 
 __tracebackhide__ = True
 
@@ -21,18 +24,58 @@ def for_each_framework(callback: Callable[[Adapter], object]) -> Iterator[None]:
     awaited = {adapter.package: adapter for adapter in ADAPTERS}
     for adapter in loaded():
         callback(awaited.pop(adapter.package))
-    with after_import(awaited, lambda name: callback(awaited[name])):
+    with (
+        after_import(awaited, lambda name: callback(awaited[name])),
+        _first_in_line(_FrameworkFirst()),
+    ):
         yield
 
 
+def after_import(
+    names: Iterable[str], callback: Callable[[str], object]
+) -> AbstractContextManager[None]:
+    return _first_in_line(_AfterImport(names, callback))
+
+
 @contextmanager
-def after_import(names: Iterable[str], callback: Callable[[str], object]) -> Iterator[None]:
-    hook = _AfterImport(names, callback)
+def _first_in_line(hook: Any) -> Iterator[None]:
     sys.meta_path.insert(0, hook)
     try:
         yield
     finally:
         sys.meta_path[:] = [finder for finder in sys.meta_path if finder is not hook]
+
+
+_user_code = functools.cache(UserCode)
+
+
+def is_users_frame(frame: FrameType) -> bool:
+    is_script = frame.f_globals.get("__name__") in ("__main__", "__mp_main__")
+    return is_script or _user_code().includes(frame.f_code.co_filename)
+
+
+def is_asked_by_user() -> bool:
+    """For a finder: whether the import under way is in the user's own code, not a library's."""
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(
+        ("importlib", "_frozen_importlib", "fakehccl.adapters.")
+    ):
+        frame = frame.f_back
+    return is_users_frame(frame)
+
+
+class _FrameworkFirst:
+    """A program may import a vendor's package before the framework whose adapter offers it."""
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        for adapter in ADAPTERS:
+            is_early = name in adapter.stand_ins and adapter.package not in sys.modules
+            if is_early and is_asked_by_user():
+                importlib.import_module(adapter.package)
+                return importlib.util.find_spec(name)
+        return None
 
 
 class _AfterImport:

@@ -58,7 +58,7 @@ class Poster:
     ) -> Work:
         reduces, route, reduction = "op" in options, None, Reduction("")
         with self.comm._dispatcher.turn(kind):
-            machine.current.check_call(backend, [*reads, *writes])
+            machine.current.check_call(self.comm, backend, [*reads, *writes])
             if "tag" in options:
                 route = Route(kind, options.get("dst", options.get("src")), options["tag"])
                 self.pending.require_distinct(route)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import torch
 
+from collectives.communicator import Communicator
+
 BACKEND_OF_DEVICE = {"cpu": "gloo", "cuda": "nccl", "npu": "hccl"}
 
 
@@ -23,8 +25,15 @@ class Machine:
         """Whether `tensor` is known not to be on a device."""
         return True
 
-    def check_call(self, backend: str, tensors: list[torch.Tensor]) -> None:
+    def check_call(self, comm: Communicator, backend: str, tensors: list[torch.Tensor]) -> None:
         """Raise if the backend of that name could not reach `tensors`."""
+
+    def bind(self, device: torch.device) -> None:
+        """The program has made a group for this device."""
+
+    def rename(self, backend: str) -> str:
+        """The backend that a group gets when it asks for this one."""
+        return self.default_backend() if backend == "undefined" else backend
 
     def default_backend(self) -> str:
         """For a group that names none."""

@@ -39,6 +39,14 @@ class Name:
     def is_imported(self) -> bool:
         return self.module in sys.modules
 
+    @property
+    def exists(self) -> bool:
+        try:
+            self.get()
+        except UnsupportedError:
+            return False
+        return True
+
     def get(self) -> Any:
         return self._follow(self.path.split("."))
 
@@ -50,7 +58,10 @@ class Name:
         return self.get()(*args)
 
     @contextmanager
-    def replaced(self, value: object) -> Iterator[None]:
+    def replaced(self, value: object, *, if_present: bool = False) -> Iterator[None]:
+        if if_present and not self.exists:
+            yield
+            return
         original = self.get()
         self.set(value)
         try:
@@ -196,6 +207,86 @@ create_group = Name(_C10D, "_new_process_group_helper")
 rendezvous = Name(_C10D, "rendezvous")
 set_group_timeout = Name(_C10D, "_set_pg_timeout")
 nccl_timeout = Name(_C10D, "default_pg_nccl_timeout")
+
+# What serving devices needs.
+
+parse_to = Name("torch", "_C._nn._parse_to")
+without_overrides = Name("torch", "_C.DisableTorchFunction")
+run_backward = Name("torch.autograd", "_engine_run_backward")
+restore_location = Name("torch.serialization", "_get_restore_location")
+start_cuda = Name("torch.cuda", "_lazy_init")
+function_modes = Name("torch.overrides", "_get_current_function_mode_stack")
+_tensor_methods = Name("torch._dynamo.trace_rules", "get_tensor_method")
+_default_device_mode = Name("torch.utils._device", "DeviceContext")
+_pop_mode = Name("torch.overrides", "_pop_mode")
+_push_mode = Name("torch.overrides", "_push_mode")
+_frames = Name("torch", "_C._dynamo.eval_frame")
+
+
+def default_device() -> torch.device | None:
+    """The very object that this thread's innermost `with torch.device(...)` or the like holds."""
+    kind = _default_device_mode.get()
+    return next((m.device for m in reversed(function_modes()) if isinstance(m, kind)), None)
+
+
+def list_tensor_methods() -> None:
+    """The compiler does this once, and would pass over a method that we have replaced."""
+    if _tensor_methods.is_imported and _tensor_methods.exists:
+        _tensor_methods()
+
+
+def set_function_modes(change: Callable[[list[Any]], list[Any]]) -> None:
+    """Change this thread's stack of modes. The default device's must stay at the bottom."""
+    modes = function_modes()
+    for _ in modes:
+        _pop_mode()
+    bottom = _default_device_mode.get()
+    for mode in sorted(change(modes), key=lambda mode: not isinstance(mode, bottom)):
+        _push_mode(mode)
+
+
+def never_compile_alone(function: Any) -> None:
+    """`torch.compile` may trace into it from the program, but never starts at its frame."""
+    frames = _frames.get()
+    if hasattr(frames, "set_code_exec_strategy"):
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
+def share_script_builtin(real: object, stand_in: object) -> None:
+    """TorchScript knows torch's functions by their ids."""
+    if operator := Name("torch.jit._builtins", "_find_builtin")(real):
+        _script_stand_ins.append(stand_in)
+        Name("torch.jit._builtins", "_register_builtin")(stand_in, operator)
+
+
+_script_stand_ins: list[object] = []
+
+
+def register_device(name: str, module: object) -> None:
+    """Let `torch.device` take this name, but keep torch's code from seeing an accelerator."""
+    accelerator, cpu = torch._C._accelerator_getAccelerator(), torch.device("cpu")
+    torch.utils.rename_privateuse1_backend(name)
+    Name("torch", "_register_device_module")(name, module)
+    Name("torch", "_C._get_accelerator").set(lambda check=False: cpu)
+    Name("torch", "_C._accelerator_getAccelerator").set(lambda: accelerator)
+
+
+def untyped(storage: Any) -> Any:
+    return getattr(storage, "_untyped_storage", storage)
+
+
+def has_cpu_kernel(custom_op: Any) -> bool:
+    return bool({"cpu", None} & custom_op._backend_fns.keys())
+
+
+def device_type_of_mesh(mesh: Any) -> Any:
+    return mesh._device_type
+
+
+def root_of_mesh(mesh: Any) -> Any:
+    return getattr(mesh, "_root_mesh", None) or mesh
+
 
 # What an MPI process must forget between tests.
 

@@ -82,9 +82,11 @@ def create_served(*args: Any, **kwargs: Any) -> Any:
     """Make a group as torch does, but one of ours that serves the backend in `args`."""
     create = serve_every_backend()
     size, rank, members, asked, *rest = args
-    name = machine.current.default_backend() if asked == "undefined" else str(asked)
-    config = _config_of(name)
     device = kwargs.pop("device_id", None)  # torch would ask the group for that device's backend
+    if device is not None:
+        machine.current.bind(device)
+    name = machine.current.rename(str(asked))
+    config = _config_of(name)
     token = _serving.set(name)
     try:
         group, store = create(size, rank, members, dist.Backend(NAME), *rest, **kwargs)

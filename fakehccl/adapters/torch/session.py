@@ -13,6 +13,7 @@ from collectives.adapters.torch import private
 from collectives.adapters.torch.registration import finish_groups, init_process_group, live_groups
 from fakehccl.adapters.registry import Host
 from fakehccl.adapters.torch.backends import replacing_backends
+from fakehccl.adapters.torch.devices.serving import serving_devices
 from fakehccl.adapters.torch.machine import describing_machine
 from fakehccl.adapters.torch.settings import TorchSettings
 from fakehccl.adapters.torch.spawn import spawning_ranks
@@ -35,6 +36,7 @@ def serve(host: Host) -> Iterator[None]:
         describing_machine(),
         replacing_backends(announce),
         spawning_ranks(host),
+        serving_devices(host),
         _leaving_no_trace(),
     ):
         yield

@@ -1,0 +1,85 @@
+"""Who is asking, and functions whose answer depends on that."""
+
+from __future__ import annotations
+
+import functools
+import pkgutil
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import FrameType, MethodType
+from typing import Any
+
+from torch.compiler import is_dynamo_compiling
+
+from collectives.adapters.torch import private
+from collectives.adapters.torch.private import Name
+
+__tracebackhide__ = True
+
+Function = Callable[..., Any]
+Chooser = Callable[[FrameType, tuple[Any, ...], dict[str, Any]], Function | None]
+
+_INSIDERS = ("torch.", "fakehccl.", "collectives.", "functorch.")
+# Torch's test harness is a program like any other, and SyncBatchNorm insists on a device.
+_OUTSIDERS = ("torch.testing._internal.", "torch.nn.modules.batchnorm.")
+
+
+def module_of(frame: FrameType) -> str:
+    """Past our stand-ins and other modes. Code that torch generates belongs to no module."""
+    while frame.f_back and (
+        frame.f_code is _STAND_IN_CODE or frame.f_code.co_name == "__torch_function__"
+    ):
+        frame = frame.f_back
+    return str(frame.f_globals.get("__name__") or "torch")
+
+
+@functools.cache
+def is_outsider(module: str) -> bool:
+    """Whether this module is told of devices. Torch's own are told the truth."""
+    return f"{module}.".startswith(_OUTSIDERS) or not f"{module}.".startswith(_INSIDERS)
+
+
+class StandIn:
+    """Calls what `choose` gives for the caller and the arguments, or else the real function.
+
+    It equals the real one, because torch keeps tables of its functions, and fills them lazily.
+    """
+
+    def __init__(self, name: Name, choose: Chooser) -> None:
+        self._name, self._choose = name, choose
+        self._real = name.get()
+        functools.update_wrapper(self, self._real)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return self._real(*args, **kwargs)
+        return (self._choose(sys._getframe(1), args, kwargs) or self._real)(*args, **kwargs)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or other is self._real
+
+    def __hash__(self) -> int:
+        return hash(self._real)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pkgutil.resolve_name, (f"{self._name.module}:{self._name.path}",)
+
+
+_STAND_IN_CODE = StandIn.__call__.__code__
+private.never_compile_alone(StandIn.__call__)
+
+
+@contextmanager
+def standing_in(name: Name, choose: Chooser) -> Iterator[None]:
+    """A function that this release of torch lacks is left lacking."""
+    if not name.exists:
+        yield
+        return
+    stand_in = StandIn(name, choose)
+    private.share_script_builtin(name.get(), stand_in)
+    with name.replaced(stand_in):
+        yield
