@@ -21,6 +21,7 @@ import subprocess
 import sys
 import threading
 import traceback
+import warnings
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -60,7 +61,10 @@ class Template:
         link, theirs = Link.pair()
         flush_output()
         stop_openmp_threads()
-        if pid := os.fork():
+        # Python 3.12 warns of any thread, even an idle pool's. The manual gives the real limit.
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+            pid = os.fork()
+        if pid:
             os.close(theirs)
             return cls(link, lambda: os.waitpid(pid, 0))
         try:

@@ -84,7 +84,8 @@ class MpiRank(RankHost):
 
     def finish(self) -> None:
         super().finish()
-        _for_life.close()
+        if os.getpid() == self._pid:
+            _for_life.close()
         signal.signal(UNWIND, signal.SIG_DFL)  # nothing is left to unwind
 
     def run_script(self) -> None:
@@ -103,13 +104,13 @@ class MpiRank(RankHost):
         self.device = options.device
         _for_life.enter_context(serve_frameworks(self, seed))
         sys.path.insert(0, options.script.import_root)
-        os._exit = partial(self._exit, os._exit, os.getpid())
+        os._exit = partial(self._exit, os._exit)
         self.tell("running")
         self.run(options.script.run)
 
-    def _exit(self, exit: Callable[[int], NoReturn], pid: int, status: int) -> NoReturn:
+    def _exit(self, exit: Callable[[int], NoReturn], status: int) -> NoReturn:
         """mpiexec ends the whole job if a process exits without finalizing MPI."""
-        if status == 0 and os.getpid() == pid:
+        if status == 0 and os.getpid() == self._pid:
             RankHost.finish(self)
             if not load().Is_finalized():
                 load().Finalize()
