@@ -3,28 +3,33 @@ PYTHON ?= python3
 MAIN := .venv/main
 OPENMPI := .venv/openmpi
 MINDSPORE := .venv/mindspore
+PADDLE := .venv/paddle
 
 # pytest, with an environment's programs (its mpiexec among them) first on the path.
 pytest = PATH="$(CURDIR)/$(1)/bin:$$PATH" $(1)/bin/pytest
 
-.PHONY: demo test test-openmpi test-mindspore lint bench
+.PHONY: demo test test-openmpi test-mindspore test-paddle lint bench
 
 demo: $(MAIN)/.mpich
 	$(MAIN)/bin/python examples/demo.py
 
 test: $(MAIN)/.test
-	$(call pytest,$(MAIN)) -n 2 --dist loadfile -m "not mindspore and not several_hosts"
-	$(MAIN)/bin/mpiexec -n 4 $(MAIN)/bin/pytest --with-mpi -m "ranks and not mindspore"
+	$(call pytest,$(MAIN)) -n 2 --dist loadfile -m "not mindspore and not paddle and not several_hosts"
+	$(MAIN)/bin/mpiexec -n 4 $(MAIN)/bin/pytest --with-mpi -m "ranks and not mindspore and not paddle"
 
 # Needs Open MPI and iproute2 from the system, and root, for network namespaces.
 test-openmpi: $(OPENMPI)/.test
-	$(call pytest,$(OPENMPI)) -n 2 --dist loadfile -m "not torch and not mindspore"
+	$(call pytest,$(OPENMPI)) -n 2 --dist loadfile -m "not torch and not mindspore and not paddle"
 	mpiexec.openmpi --allow-run-as-root --oversubscribe -n 4 \
-		$(OPENMPI)/bin/pytest --with-mpi -m "ranks and not torch and not mindspore"
+		$(OPENMPI)/bin/pytest --with-mpi -m "ranks and not torch and not mindspore and not paddle"
 
 test-mindspore: $(MINDSPORE)/.test
 	$(call pytest,$(MINDSPORE)) -m mindspore
 	$(MINDSPORE)/bin/mpiexec -n 4 $(MINDSPORE)/bin/pytest --with-mpi -m "ranks and mindspore"
+
+test-paddle: $(PADDLE)/.test
+	$(call pytest,$(PADDLE)) -m paddle
+	$(PADDLE)/bin/mpiexec -n 4 $(PADDLE)/bin/pytest --with-mpi -m ranks tests/paddlepaddle
 
 lint: $(MAIN)/.test
 	$(MAIN)/bin/ruff check .
@@ -55,4 +60,8 @@ $(OPENMPI)/.test: pyproject.toml | $(OPENMPI)/pyvenv.cfg
 
 $(MINDSPORE)/.test: pyproject.toml | $(MINDSPORE)/pyvenv.cfg
 	$(@D)/bin/pip install --quiet --editable ".[mpich,test]" "numpy==1.26.*" "mindspore==2.10.0"
+	touch $@
+
+$(PADDLE)/.test: pyproject.toml | $(PADDLE)/pyvenv.cfg
+	$(@D)/bin/pip install --quiet --editable ".[mpich,paddle,test]"
 	touch $@

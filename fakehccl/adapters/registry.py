@@ -30,6 +30,8 @@ class Adapter(NamedTuple):
     """Vendors' packages that the adapter offers once the framework has been imported."""
     has_generator: bool = False
     """The pytest plugin then imports the hooks with the framework, to see who seeds it."""
+    variables_module: str | None = None
+    """Its `variables()` are those of the framework's own launcher. It must not import `package`."""
 
     def hooks(self) -> Hooks:
         hooks: Hooks = importlib.import_module(self.hooks_module).HOOKS
@@ -66,6 +68,15 @@ ADAPTERS = (
             "mindspore.mint.distributed",
             "fakehccl.adapters.mindspore",
         ),
+    ),
+    Adapter(
+        "paddle",
+        "fakehccl.adapters.paddle.hooks",
+        distributed=("paddle",),  # importing it gives `paddle.distributed` and `DataParallel`
+        libraries=("paddlenlp", "paddleformers"),
+        preload=("fakehccl.adapters.paddle.session",),
+        has_generator=True,
+        variables_module="fakehccl.adapters.paddle.environment",
     ),
 )
 

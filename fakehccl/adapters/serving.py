@@ -1,11 +1,15 @@
 """Swaps fakehccl in under every framework that a process rank uses."""
 
+import importlib
+import importlib.util
+import os
+import sys
 from contextlib import ExitStack
 
 from collectives._diagnostics.callsite import hide_packages
 from fakehccl.adapters import hccl_test
 from fakehccl.adapters.imports import for_each_framework
-from fakehccl.adapters.registry import Adapter, Host, hidden_packages
+from fakehccl.adapters.registry import ADAPTERS, Adapter, Host, hidden_packages
 
 __tracebackhide__ = True
 
@@ -22,7 +26,22 @@ def serve_frameworks(host: Host, seed: int | None = None) -> ExitStack:
             hooks.generator.seed(seed)
 
     with ExitStack() as stack:
+        _set_variables(stack)
         served = stack.enter_context(ExitStack())
         stack.enter_context(hccl_test.importable())
         stack.enter_context(for_each_framework(serve))
         return stack.pop_all()
+
+
+def _set_variables(stack: ExitStack) -> None:
+    """For each framework that is installed: a script may read them before it imports that one."""
+    for adapter in ADAPTERS:
+        module, package = adapter.variables_module, adapter.package
+        if module is None or not (package in sys.modules or importlib.util.find_spec(package)):
+            continue
+        for name, value in importlib.import_module(module).variables().items():
+            if name in os.environ:
+                stack.callback(os.environ.__setitem__, name, os.environ[name])
+            else:
+                stack.callback(os.environ.pop, name, None)
+            os.environ[name] = value

@@ -1,0 +1,1 @@
+"""Paddle's process group, served by a Communicator."""

@@ -1,0 +1,149 @@
+"""GPUs and NPUs, served on the CPU.
+
+Fleet refuses to run on the CPU, and reads the device's name to choose its paths. So a device is
+a CPU place that has a name: `get_device()` gives that name, and every tensor stays on the CPU.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import paddle
+from paddle.base import core, framework
+from paddle.distributed.fleet.meta_parallel.sharding import group_sharded_storage
+from paddle.distributed.fleet.utils import hybrid_parallel_util
+
+from collectives import UnsupportedError
+from fakehccl.adapters.paddle.patching import Patch
+
+__tracebackhide__ = True
+
+_NAME = re.compile(r"(gpu|cuda|npu)(?::(\d+))?", re.IGNORECASE)
+_ALIGNMENT = 512
+
+
+class _Device(core.CPUPlace):  # type: ignore[misc]
+    def __init__(self, kind: str, index: int) -> None:
+        super().__init__()
+        self._kind, self._index = kind, index
+
+    def get_device_type(self) -> str:
+        return self._kind
+
+    def get_device_id(self) -> int:
+        return self._index
+
+
+class _CUDAPlace:
+    """Nothing is an instance of this, so Paddle takes none of its paths for CUDA."""
+
+    def __new__(cls, index: int) -> Any:
+        return _Device("gpu", index)
+
+
+class _CustomPlace:
+    def __new__(cls, kind: str, index: int = 0) -> Any:
+        if kind not in (
+            "gpu",
+            "npu",
+            "",
+        ):  # Paddle gives "" for backend xccl if no device is chosen
+            raise UnsupportedError(f"the device {kind!r} is not served; use 'npu' or 'gpu'")
+        return _Device(kind or "npu", index)
+
+
+class Devices:
+    def __init__(self) -> None:
+        self._is_chosen = False
+        self._kind: str | None = None
+        """The last one besides the CPU, to which fleet switches now and then."""
+
+    @property
+    def backend(self) -> str:
+        """The one that Paddle would take for the current device."""
+        return {"cpu": "gloo", "gpu": "nccl", "npu": "xccl"}[_get_device().partition(":")[0]]
+
+    def choose_default(self) -> None:
+        """As the ranks join, each moves to its device, unless the program has named one."""
+        backend = os.environ.get("PADDLE_DISTRI_BACKEND")
+        if not self._is_chosen and backend != "gloo":
+            self._kind = "npu" if backend == "xccl" else "gpu"
+            framework._set_expected_place(_named(self._kind))
+
+    def patches(self, synchronize: Callable[[], None]) -> Iterator[Patch]:
+        set_device, get_device = paddle.device.set_device, paddle.device.get_device
+
+        def choose(device: Any) -> Any:
+            place = set_device(device)
+            self._is_chosen = True
+            if isinstance(place, _Device):
+                self._kind = place.get_device_type()
+            return place
+
+        def to_cpu(tensor: paddle.Tensor) -> paddle.Tensor:
+            # Fleet frees a parameter once it has this copy.
+            return tensor.clone() if self._kind and tensor.is_dense() else tensor
+
+        def name(input: Any = None) -> Any:
+            return _get_device() if input is None else get_device(input)
+
+        # `paddle.device` is a copy of the module in which its functions look names up.
+        modules = paddle.device, paddle.device._self
+        for owner in (paddle, *modules):
+            yield Patch(owner, "set_device", choose)
+            yield Patch(owner, "get_device", name)
+        for owner in (paddle, paddle.base, paddle.framework, core):
+            yield Patch(owner, "CUDAPlace", _CUDAPlace)
+            yield Patch(owner, "CustomPlace", _CustomPlace)
+        for owner in modules:
+            yield Patch(owner, "_convert_to_place", _with_devices(owner._convert_to_place))
+        for owner in (framework, paddle.framework, paddle.tensor.creation, paddle.tensor.random):
+            yield Patch(owner, "_get_paddle_place", _with_devices(owner._get_paddle_place))
+        for owner in (*modules, paddle.device.cuda):
+            yield Patch(owner, "synchronize", lambda device=None: synchronize())
+        yield Patch(paddle.device.cuda, "empty_cache", lambda: None)
+        yield Patch(paddle.Tensor, "cuda", lambda tensor, device_id=None, blocking=True: tensor)
+        yield Patch(paddle.Tensor, "cpu", to_cpu)
+        # The CPU's generator draws for the device, and recomputation must be able to replay it.
+        yield Patch(paddle, "get_cuda_rng_state", paddle.get_rng_state)
+        yield Patch(paddle, "set_cuda_rng_state", paddle.set_rng_state)
+        own = property(lambda environment: _own_index(self._kind or "gpu"))
+        for attribute in ("device_id", "dev_id"):
+            yield Patch(paddle.distributed.ParallelEnv, attribute, own)
+        # Fleet takes a GPU too for a custom device, as the wheel has no CUDA.
+        yield Patch(core, "get_all_custom_device_type", lambda: [self._kind] if self._kind else [])
+        yield Patch(core.libpaddle, "_get_device_min_chunk_size", lambda kind: _ALIGNMENT)
+        yield Patch(group_sharded_storage, "cvt_to_device", lambda x, index, blocking=True: x)
+        yield Patch(hybrid_parallel_util, "_process_element", _without_moving())
+
+
+def _get_device() -> str:
+    place = framework._current_expected_place_()
+    if isinstance(place, _Device):
+        return f"{place.get_device_type()}:{place.get_device_id()}"
+    return "cpu"
+
+
+def _named(name: object) -> _Device | None:
+    match = _NAME.fullmatch(name) if isinstance(name, str) else None
+    if match is None:
+        return None
+    kind = "npu" if match[1].lower() == "npu" else "gpu"
+    return _Device(kind, int(match[2] or _own_index(kind)))
+
+
+def _own_index(kind: str) -> int:
+    return int(os.environ.get(f"FLAGS_selected_{kind}s", "0").partition(",")[0])
+
+
+def _with_devices(convert: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    return lambda name: _named(name) or convert(name)
+
+
+def _without_moving() -> Callable[..., Any]:
+    """Fleet would copy each input of a tensor-parallel model to the device, in place."""
+    process = hybrid_parallel_util._process_element
+    return lambda hcg, kind, place, element: process(hcg, "cpu", place, element)

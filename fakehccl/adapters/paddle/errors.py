@@ -1,0 +1,86 @@
+"""Carries our errors across Paddle's C++, so that the user gets them as they were raised.
+
+Paddle turns what a backward function raises into an OSError or a SystemError. And a callback
+that C++ makes, such as a gradient hook or a kernel of ours, cannot raise at all.
+"""
+
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any, NoReturn
+
+from paddle.base import core
+
+from collectives.errors import CollectiveError
+from fakehccl.adapters.paddle.patching import Patch
+
+__tracebackhide__ = True
+
+_raised_in_backward: list[list[CollectiveError]] = []
+"""One list for each backward pass under way: recomputation nests them."""
+
+_deferred: list[BaseException] = []
+
+
+def patches() -> Iterator[Patch]:
+    for name in ("run_backward", "run_partial_grad"):
+        yield Patch(core.eager, name, _keeping_errors(getattr(core.eager, name)))
+
+
+@contextmanager
+def remembered() -> Iterator[None]:
+    """If a call in this block fails inside a backward pass, the pass raises that same error."""
+    try:
+        yield
+    except CollectiveError as error:
+        for raised in _raised_in_backward:
+            raised.append(error)
+        raise
+
+
+def _keeping_errors(backward: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(backward)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        raised: list[CollectiveError] = []
+        _raised_in_backward.append(raised)
+        try:
+            return backward(*args, **kwargs)
+        except Exception:
+            if not raised:
+                raise
+        finally:
+            _raised_in_backward.pop()
+        raise raised[0]
+
+    return run
+
+
+def is_failing() -> bool:
+    """Whether a callback has failed, and C++ has yet to return."""
+    return bool(_deferred)
+
+
+def callback(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For C++ to call. An error is raised in the Python frame below, as soon as that resumes."""
+
+    def call(*args: Any) -> Any:
+        try:
+            return function(*args)
+        except BaseException as error:
+            if not _deferred:
+                _deferred.append(error)
+                _raise_on_return(sys._getframe(1))
+            return None
+
+    return call
+
+
+def _raise_on_return(frame: FrameType) -> None:
+    # An exception from a trace function is the traced frame's own, and it turns tracing off.
+    def raise_now(frame: FrameType, event: str, argument: object) -> NoReturn:
+        raise _deferred.pop()
+
+    frame.f_trace, frame.f_trace_opcodes = raise_now, True
+    sys.settrace(lambda frame, event, argument: None)

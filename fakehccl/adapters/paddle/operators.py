@@ -1,0 +1,156 @@
+"""The C++ operators of fleet's layers, which look for a C++ group or lack a CPU kernel."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import paddle
+from paddle import Tensor, _C_ops, _legacy_C_ops
+from paddle.base import core
+from paddle.distributed.communication.group import _GroupManager
+from paddle.distributed.communication.reduce import _get_reduce_op
+
+from collectives import UnsupportedError
+from fakehccl.adapters.paddle.calls.process_group import ProcessGroup
+from fakehccl.adapters.paddle.patching import Patch
+
+__tracebackhide__ = True
+
+_PyLayer: Any = paddle.autograd.PyLayer
+
+
+def patches() -> Iterator[Patch]:
+    served: dict[str, Callable[..., Any]] = {
+        "c_identity": _identity,
+        "c_split": _split,
+        "c_concat": _concat,
+        "c_softmax_with_cross_entropy": _cross_entropy,
+        "all_reduce": lambda x, ring, op: _all_reduce_in_place(x.detach().clone(), ring, op),
+        "all_reduce_": _all_reduce_in_place,
+        "all_gather": lambda x, ring, size: _all_gather(x, _group(ring)).flatten(0, 1),
+        "sync_calc_stream": lambda x: x,
+        "sync_comm_stream": _sync_comm_stream,
+    }
+    for name, function in served.items():
+        yield Patch(_C_ops, name, _eager_only(name, function))
+    yield Patch(_legacy_C_ops, "c_identity", _identity, is_new=True)
+
+
+def _eager_only(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def call(*args: Any) -> Any:
+        if not paddle.in_dynamic_mode():
+            raise UnsupportedError(
+                f"{name} in a static graph is not served; leave out to_static and enable_static"
+            )
+        if isinstance(args[0], Tensor) and args[0].is_dist():
+            raise UnsupportedError(
+                f"{name} of a distributed tensor is not served; use Paddle's ordinary layers, "
+                "which follow a tensor's placements"
+            )
+        return function(*args)
+
+    return call
+
+
+def _group(ring: int) -> ProcessGroup:
+    group = _GroupManager.group_map_by_id.get(ring)
+    if group is None or group.process_group is None:
+        raise ValueError(
+            f"this rank is in no group with the id {ring}; call init_parallel_env or fleet.init "
+            "first, and pass a group that has this rank"
+        )
+    found: ProcessGroup = group.process_group
+    return found
+
+
+def _identity(x: Tensor, *attributes: object) -> Tensor:
+    return x.clone()
+
+
+def _split(x: Tensor, rank: int, size: int, *attributes: object) -> Tensor:
+    return paddle.split(x, size, axis=-1)[rank].contiguous()
+
+
+def _all_reduce_in_place(x: Tensor, ring: int, op: int) -> Tensor:
+    _group(ring).all_reduce(x, _get_reduce_op(op))
+    return x
+
+
+def _all_gather(x: Tensor, group: ProcessGroup) -> Tensor:
+    """Stacked along a new first dim."""
+    out = paddle.empty([group.size(), *x.shape], x.dtype)
+    group.all_gather_into_tensor(out, x.detach().contiguous())
+    return out
+
+
+def _sync_comm_stream(tensors: list[Tensor], ring: int) -> list[Tensor]:
+    _group(ring).stream.finish_all()
+    return tensors
+
+
+class _Concat(_PyLayer):  # type: ignore[misc]
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, group: ProcessGroup) -> Tensor:
+        ctx.group = group
+        return paddle.concat(_all_gather(x, group).unbind(0), axis=-1)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return _split(gradient, ctx.group.rank(), ctx.group.size())
+
+
+def _concat(x: Tensor, rank: int, size: int, ring: int, *attributes: object) -> Tensor:
+    return _Concat.apply(x, _group(ring))
+
+
+class _CrossEntropy(_PyLayer):  # type: ignore[misc]
+    """Each rank has the logits of an equal range of the classes. It makes three all-reduces."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, logits: Tensor, label: Tensor, ignored: int, group: ProcessGroup
+    ) -> tuple[Tensor, Tensor]:
+        def reduced(x: Tensor, op: Any = core.ReduceOp.SUM) -> Tensor:
+            group.all_reduce(x, op)
+            return x
+
+        dtype, width = logits.dtype, logits.shape[-1]
+        wide = paddle.float64 if dtype == paddle.float64 else paddle.float32
+        logits, label = logits.cast(wide), label.cast("int64")
+        counts = label != ignored
+        if (counts & ((label < 0) | (label >= width * group.size()))).any():
+            raise ValueError(
+                f"a label is neither one of the {width * group.size()} classes nor the "
+                f"ignore_index, {ignored}; labels number the classes of all ranks together"
+            )
+        is_target = paddle.arange(width) + width * group.rank() == label
+        shifted = logits - reduced(logits.max(-1, keepdim=True), core.ReduceOp.MAX)
+        zeros = paddle.zeros_like(shifted)
+        target = reduced(paddle.where(is_target, shifted, zeros).sum(-1, keepdim=True))
+        total = reduced(shifted.exp().sum(-1, keepdim=True))
+        softmax = shifted.exp() / total
+        loss = paddle.where(counts, total.log() - target, paddle.zeros_like(target))
+        ctx.slope, ctx.dtype = (softmax - is_target.cast(wide)) * counts.cast(wide), dtype
+        softmax = softmax.cast(dtype)
+        ctx.mark_non_differentiable(softmax)
+        return softmax, loss.cast(dtype)
+
+    @staticmethod
+    def backward(ctx: Any, unused: Tensor, gradient: Tensor) -> tuple[Tensor, None]:
+        return (ctx.slope * gradient.cast(ctx.slope.dtype)).cast(ctx.dtype), None
+
+
+def _cross_entropy(
+    logits: Tensor, label: Tensor, ignored: int, ring: int, rank: int, size: int
+) -> tuple[Tensor, Tensor]:
+    if label.shape[-1] != 1:
+        raise UnsupportedError(
+            f"ParallelCrossEntropy with {label.shape[-1]} labels for each row is not served; "
+            "pass one label for each"
+        )
+    with paddle.amp.auto_cast(enable=False):
+        softmax, loss = _CrossEntropy.apply(logits, label, ignored, _group(ring))
+    return softmax, loss

@@ -1,0 +1,36 @@
+"""Paddle's comm layer, for the length of a script or a test."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from unittest import mock
+
+from fakehccl.adapters.paddle import errors, operators, reducer, refusals, spawn
+from fakehccl.adapters.paddle.device import Devices
+from fakehccl.adapters.paddle.groups import Groups
+from fakehccl.adapters.paddle.reshard.kernels import serving_reshards
+from fakehccl.adapters.paddle.state import new_rank
+from fakehccl.adapters.registry import Host
+
+__tracebackhide__ = True
+
+
+@contextmanager
+def serve(host: Host) -> Iterator[None]:
+    devices = Devices()
+    groups = Groups(host, devices)
+    patches = [
+        *refusals.patches(),
+        *groups.patches(),
+        *devices.patches(groups.finish),
+        *operators.patches(),
+        *reducer.patches(),
+        *errors.patches(),
+        *spawn.patches(host),
+    ]
+    with ExitStack() as stack:
+        stack.enter_context(new_rank())
+        for owner, name, value, is_new in patches:
+            stack.enter_context(mock.patch.object(owner, name, value, create=is_new))
+        stack.enter_context(serving_reshards(groups.world))
+        host.at_end += [reducer.require_finished, groups.finish]
+        yield
