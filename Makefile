@@ -51,7 +51,7 @@ $(MAIN)/.mpich: pyproject.toml | $(MAIN)/pyvenv.cfg
 $(MAIN)/.test: pyproject.toml | $(MAIN)/pyvenv.cfg
 	$(@D)/bin/pip install --quiet "torch==2.13.0"
 	$(@D)/bin/pip install --quiet --editable ".[mpich,plot,torch,test,lint]" \
-		"accelerate==1.16.*" "lightning==2.6.*" "transformers==5.27.*"
+		expecttest "accelerate==1.16.*" "lightning==2.6.*" "transformers==5.27.*"
 	touch $@
 
 $(OPENMPI)/.test: pyproject.toml | $(OPENMPI)/pyvenv.cfg

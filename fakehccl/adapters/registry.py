@@ -83,6 +83,9 @@ ADAPTERS = (
 
 DEVICES = ("cuda", "npu")
 
+DEVICES_OUTSIDE_A_JOB = 8
+"""How many a script or a test sees that has yet to start its ranks: a full server."""
+
 
 def check_device(device: object) -> str | None:
     if device is not None and device not in DEVICES:
@@ -107,6 +110,8 @@ class Host:
         self.backend = backend
         self.device = device
         """One of `DEVICES`, if the user has said what the machine pretends to have."""
+        self.device_count: int | None = None
+        """How many devices it has, if the rank table is not to say."""
         self.at_end: list[Callable[[], object]] = []
         """Called when the rank's program has ended well, while it can still make calls."""
         self.is_script = False
@@ -115,6 +120,12 @@ class Host:
 
     def say(self, text: str) -> None:
         """Tell the user of a script something, once for the whole job."""
+
+    def meet(self, job: str, rank: int, size: int, timeout: float | None) -> None:
+        """The program is starting a comm layer as this rank, at the address `job`.
+
+        A process that a test has started learns only now that it is a rank, and joins its world.
+        """
 
     def spawn(
         self, size: int, function: Callable[..., object], args: tuple[Any, ...], *, fork: bool
@@ -143,6 +154,10 @@ class Hooks:
     def serve(self, host: Host) -> AbstractContextManager[object]:
         """Be the framework's comm layer, in a process that is one rank."""
         raise NotImplementedError
+
+    def pretend(self, host: Host) -> AbstractContextManager[object]:
+        """Show `host.device` in a process that is no rank, such as pytest's."""
+        return nullcontext()
 
     def refuse_threads(self) -> AbstractContextManager[object]:
         """While ranks share this process, make starting the comm layer an error."""

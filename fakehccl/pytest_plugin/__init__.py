@@ -10,7 +10,7 @@ from contextlib import ExitStack
 import pytest
 
 from fakehccl.jobs import tracebacks
-from fakehccl.pytest_plugin import marker, options, seeding
+from fakehccl.pytest_plugin import marker, options, seeding, whole_session
 from fakehccl.pytest_plugin.fixtures import PER_RANK_FIXTURES, comm, hccl, torch_distributed
 
 __all__ = ["comm", "hccl", "torch_distributed"]
@@ -24,6 +24,7 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     stack = ExitStack()
     early_config.add_cleanup(stack.close)
     stack.enter_context(seeding.noting_origins())
+    whole_session.serve(early_config, stack)
     if options.uses_mpi(early_config):
         from fakehccl.pytest_plugin.mpi.collection import notify_peers_of_exit
 

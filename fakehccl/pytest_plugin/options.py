@@ -38,11 +38,16 @@ def add_options(parser: pytest.Parser) -> None:
     )
     group.addoption("--fakehccl-chip", metavar="CHIP", help=_SETTINGS["fakehccl_chip"])
     group.addoption("--fakehccl-device", metavar="DEVICE", help=_SETTINGS["fakehccl_device"])
+    group.addoption(
+        "--fakehccl-spawn",
+        action="store_true",
+        help="emulate the ranks that tests start themselves, as with torch.multiprocessing.spawn",
+    )
     for name, text in _SETTINGS.items():
         parser.addini(name, text)
 
 
-def _setting(config: pytest.Config, name: str) -> str:
+def setting(config: pytest.Config, name: str) -> str:
     """As text. In TOML a user may write a number, and pytest 9 takes only the declared type."""
     try:
         value = config.getini(name)
@@ -91,19 +96,19 @@ def seeds(config: pytest.Config) -> range:
 
 
 def chip(config: pytest.Config) -> str | None:
-    return config.getoption("fakehccl_chip") or _setting(config, "fakehccl_chip") or None
+    return config.getoption("fakehccl_chip") or setting(config, "fakehccl_chip") or None
 
 
 def device(config: pytest.Config) -> str | None:
     given = config.known_args_namespace.fakehccl_device  # filled before any conftest.py is read
     try:
-        return check_device(given or _setting(config, "fakehccl_device") or None)
+        return check_device(given or setting(config, "fakehccl_device") or None)
     except ValueError as error:
         raise pytest.UsageError(str(error)) from None
 
 
 def grace(config: pytest.Config) -> float:
-    text = _setting(config, "fakehccl_mpi_grace") or "60"
+    text = setting(config, "fakehccl_mpi_grace") or "60"
     with suppress(ValueError):
         if float(text) > 0:
             return float(text)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.mpi import mpiexec, run_to_end
+from tests.support.mpi import TIMEOUT, mpiexec, run_to_end
 
 SUITES = Path(__file__).with_name("suites")
 HEADER = "import os\nimport numpy as np\nimport pytest\n"
@@ -55,14 +55,18 @@ class Project:
     def run_on(self, backend, *args):
         return self.run("--with-mpi", *args, processes=4) if backend == "mpi" else self.run(*args)
 
-    def run(self, *args, processes=None, env=None, input="", python=()):
+    def run(self, *args, processes=None, env=None, input="", python=(), timeout=TIMEOUT):
         junit = self.folder / "junit.xml"
         junit.unlink(missing_ok=True)
         argv = [*python, "-m", "pytest", "--color=no", f"--junitxml={junit}", *args]
         env = {"COLUMNS": "200", "PYTEST_ADDOPTS": self._options, **(env or {})}
         if processes is None:
             done = run_to_end(
-                [sys.executable, *argv], cwd=self.folder, env=os.environ | env, input=input
+                [sys.executable, *argv],
+                cwd=self.folder,
+                env=os.environ | env,
+                input=input,
+                timeout=timeout,
             )
         else:
             done = mpiexec(processes, *argv, cwd=self.folder, env=env)

@@ -42,6 +42,11 @@ class _TorchHooks(Hooks):
 
         return serve(host)
 
+    def pretend(self, host: Host) -> AbstractContextManager[object]:
+        from fakehccl.adapters.torch.devices.serving import serving_devices
+
+        return serving_devices(host)
+
     def refuse_threads(self) -> AbstractContextManager[object]:
         from fakehccl.adapters.torch.threads import refusing_groups
 

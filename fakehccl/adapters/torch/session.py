@@ -25,16 +25,10 @@ __tracebackhide__ = True
 @contextmanager
 def serve(host: Host) -> Iterator[None]:
     """The program initialises torch.distributed itself, under any backend's name."""
-
-    def announce(asked: str) -> None:
-        replaced = "default backend" if asked == "undefined" else f"backend {str(asked)!r}"
-        where = "MPI" if host.backend == "mpi" else "emulated ranks"
-        host.say(f"torch.distributed's {replaced} is served on {where}")
-
     host.at_end.append(finish_groups)
     with (
         describing_machine(),
-        replacing_backends(announce),
+        replacing_backends(host),
         spawning_ranks(host),
         serving_devices(host),
         _leaving_no_trace(),
@@ -52,7 +46,7 @@ class Initialised:
         require_own_process()
         with ExitStack() as stack:
             stack.enter_context(describing_machine())
-            stack.enter_context(replacing_backends(lambda asked: None))
+            stack.enter_context(replacing_backends(Host(self._comm.backend)))
             stack.enter_context(_leaving_no_trace())
             init_process_group(self._comm, self._backend)
             self._stack = stack.pop_all()

@@ -48,6 +48,7 @@ class Pretence:
         """Whether "cuda" means the NPU, as after `transfer_to_npu`."""
         self.is_in_use = False
         """Whether the program has named a device, and not only been offered one."""
+        self.given_count: int | None = None
         self.index = 0
         self.has_set_device = False
         self.pending_seed: int | None = None
@@ -104,7 +105,7 @@ class Pretence:
         """The server's own name for each device that this process sees."""
         if chosen := os.environ.get(_VISIBLE[self.kind or "cuda"], "").strip(", "):
             return [name.strip() for name in chosen.split(",")]
-        return [str(index) for index in range(devices_on_this_server())]
+        return [str(index) for index in range(devices_on_this_server(self.given_count))]
 
     def count(self) -> int:
         return len(self.visible())

@@ -47,6 +47,7 @@ def serving_devices(host: Host) -> Iterator[None]:
             )
 
         pretence.begin, pretence.say = begin, _once(host)
+        pretence.given_count = host.device_count
         if host.device is not None:
             pretence.use(host.device)
         yield

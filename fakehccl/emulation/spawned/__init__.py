@@ -1,0 +1,8 @@
+"""Emulates the ranks that a test starts by itself, with `multiprocessing` or on top of it.
+
+The processes are really started, so their exit codes, pipes and tracebacks reach the test just as
+they would without us. But nobody knows that a process is a rank, or of how many, until it starts a
+framework's comm layer. So `parent` gives every new process a line to one `hub`. A process that
+turns out to be a rank (`child`) asks on that line for its place, and once a whole world has asked,
+the hub forks a `supervisor` for it, which runs the process engine.
+"""
