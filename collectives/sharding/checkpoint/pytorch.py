@@ -164,7 +164,10 @@ def _saved_tensor(
 
 
 def _unpickled(data: bytes) -> Any:
-    return _InertUnpickler(io.BytesIO(data)).load()
+    try:
+        return _InertUnpickler(io.BytesIO(data)).load()
+    except MemoryError:  # the pickle is in memory already, so it states a wrong length
+        raise ValueError("its pickle asks for more memory than there is") from None
 
 
 def _size(value: Any) -> tuple[int, ...]:

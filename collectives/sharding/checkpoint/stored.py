@@ -61,7 +61,10 @@ class StoredArray:
         overlaps = self._boxes & _as_boxes([box], len(box))
         touched = np.flatnonzero(overlaps.sizes)
         self._check_filled(box, overlaps[touched])
-        result = np.empty(box_shape(box), self.dtype)
+        # Not np.empty, which asks for huge pages: a virtual machine can take several times as long
+        # to supply those.
+        memory = bytearray(box_size(box) * self.dtype.itemsize)
+        result: Array = np.ndarray(box_shape(box), self.dtype, memory)
         for number, overlap in zip(touched.tolist(), overlaps[touched], strict=True):
             shard = self.shards[number]
             with reading(shard.file):
