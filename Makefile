@@ -8,18 +8,18 @@ PADDLE := .venv/paddle
 # pytest, with an environment's programs (its mpiexec among them) first on the path.
 pytest = PATH="$(CURDIR)/$(1)/bin:$$PATH" $(1)/bin/pytest
 
-.PHONY: demo test test-openmpi test-mindspore test-paddle lint bench
+.PHONY: demo test test-openmpi test-mindspore test-paddle test-mpi4py lint bench
 
 demo: $(MAIN)/.mpich
 	$(MAIN)/bin/python examples/demo.py
 
 test: $(MAIN)/.test
-	$(call pytest,$(MAIN)) -n 2 --dist loadfile -m "not mindspore and not paddle and not several_hosts"
+	$(call pytest,$(MAIN)) -n 2 --dist loadfile -m "not mindspore and not paddle and not several_hosts and not mpi4py_suite"
 	$(MAIN)/bin/mpiexec -n 4 $(MAIN)/bin/pytest --with-mpi -m "ranks and not mindspore and not paddle"
 
 # Needs Open MPI and iproute2 from the system, and root, for network namespaces.
 test-openmpi: $(OPENMPI)/.test
-	$(call pytest,$(OPENMPI)) -n 2 --dist loadfile -m "not torch and not mindspore and not paddle"
+	$(call pytest,$(OPENMPI)) -n 2 --dist loadfile -m "not torch and not mindspore and not paddle and not mpi4py_suite"
 	mpiexec.openmpi --allow-run-as-root --oversubscribe -n 4 \
 		$(OPENMPI)/bin/pytest --with-mpi -m "ranks and not torch and not mindspore and not paddle"
 
@@ -30,6 +30,15 @@ test-mindspore: $(MINDSPORE)/.test
 test-paddle: $(PADDLE)/.test
 	$(call pytest,$(PADDLE)) -m paddle
 	$(PADDLE)/bin/mpiexec -n 4 $(PADDLE)/bin/pytest --with-mpi -m ranks tests/paddlepaddle
+
+test-mpi4py: $(MAIN)/.test .venv/mpi4py/test
+	$(call pytest,$(MAIN)) -n 2 -m mpi4py_suite
+
+# The tests of the installed mpi4py, from its source distribution. pip only reads its metadata.
+.venv/mpi4py/test: | $(MAIN)/.test
+	$(MAIN)/bin/pip download --quiet --no-deps --no-binary mpi4py --dest $(@D) \
+		"$$($(MAIN)/bin/pip list --format=freeze | grep '^mpi4py==')"
+	tar -xf $(@D)/mpi4py-*.tar.gz -C $(@D) --strip-components=1
 
 lint: $(MAIN)/.test
 	$(MAIN)/bin/ruff check .

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import copy
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
 from collectives import Communicator, Trace
 from fakehccl.emulation.choice import default_engine, module_of
+from fakehccl.emulation.results import Results
 from fakehccl.emulation.settings import Settings, check_program
 from fakehccl.emulation.threads import run_in_this_process
 from fakehccl.faults import Fault
@@ -31,6 +33,8 @@ def run(
     return_exceptions: bool = False,
     waive: str | Iterable[str] = (),
     device: str | None = None,
+    explore: bool | int = False,
+    replay: str | None = None,
 ) -> list[Any]:
     """Call `fn(comm, *args)` on emulated ranks, and give the results in rank order.
 
@@ -53,6 +57,9 @@ def run(
             the exception that explains the failure is raised.
         waive: the name of a check to switch off, such as "files", or several.
         device: "cuda" or "npu": pretend to have such devices. The ranks are then processes.
+        explore: run once for each order in which MPI messages can match, and give the first run's
+            results. A number is the most runs; True means 1,000.
+        replay: a token that a failed search has given, to repeat that run.
     """
     check_program(fn, args)
     settings = Settings(
@@ -66,14 +73,31 @@ def run(
         waive=waive,
         device=device,
     )
+    if explore is False and replay is None:
+        results = _run_once(settings, fn, args)
+        return results.values_and_errors() if return_exceptions else results.values_or_raise()
+    if explore and (trace is not None or settings.injector or return_exceptions):
+        raise ValueError("trace, faults and return_exceptions are for one run; leave out explore")
+    from fakehccl.search.driver import explore_function
+    from fakehccl.search.explorer import Search
+
+    only_buffered = "buffering" in settings.cluster.waived
+    finish = Results.values_and_errors if return_exceptions else Results.values_or_raise
+    return explore_function(
+        Search(explore, replay, only_buffered=only_buffered, seed=settings.seed),
+        lambda: finish(_run_once(settings, fn, args)),
+        "replay={!r}",
+        lambda text: print(f"fakehccl: {text}", file=sys.stderr),
+    )
+
+
+def _run_once(settings: Settings, fn: Callable[..., Any], args: Sequence[Any]) -> Results:
     if settings.engine == "process":
         from fakehccl.emulation.processes import run_on_processes
 
         own_module = filter(None, [module_of(fn)])
-        results = run_on_processes(settings, partial(_call, fn, args), own_module)
-    else:
-        results = run_in_this_process(settings, lambda comm: fn(comm, *copy.deepcopy(args)))
-    return results.values_and_errors() if return_exceptions else results.values_or_raise()
+        return run_on_processes(settings, partial(_call, fn, args), own_module)
+    return run_in_this_process(settings, lambda comm: fn(comm, *copy.deepcopy(args)))
 
 
 def _call(fn: Callable[..., Any], args: Sequence[Any], comm: Communicator) -> Any:

@@ -3,7 +3,17 @@
 import os
 from collections.abc import Iterable
 
-CHECKS = ("buffers", "contiguous", "files", "globals", "groups", "rank-table", "streams", "tags")
+CHECKS = (
+    "buffering",
+    "buffers",
+    "contiguous",
+    "files",
+    "globals",
+    "groups",
+    "rank-table",
+    "streams",
+    "tags",
+)
 
 VARIABLE = "COLLECTIVES_WAIVE"
 """For a process that none of our runners has started, such as one under a plain mpiexec."""

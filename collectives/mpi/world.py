@@ -7,7 +7,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from importlib import import_module
+from typing import TYPE_CHECKING, cast
 
 from collectives._calls import access
 from collectives._calls.hooks import Watcher
@@ -15,7 +16,7 @@ from collectives._trace.trace import Trace
 from collectives.backend import Backend
 from collectives.communicator import Communicator
 from collectives.errors import UnsupportedError
-from collectives.mpi.library import load
+from collectives.mpi.library import load, require_mpi4py
 from collectives.registry import (
     DEFAULT_TIMEOUT,
     AmbientWorld,
@@ -67,6 +68,8 @@ def from_mpi4py(
     """
     check_options(None, check=check, ordered=ordered, timeout=timeout)
     world = current_world()
+    if (adopt := getattr(c, "_as_communicator", None)) and c:  # from the stand-in for mpi4py
+        return cast(Communicator, adopt(trace))
     if world is not None and world.name != "mpi":
         raise UnsupportedError(
             f"this rank runs on {world.name!r}, which has no MPI communicators; "
@@ -95,6 +98,9 @@ def to_mpi4py(comm: Communicator) -> MPI.Intracomm:
     if not isinstance(comm, Communicator):
         raise TypeError(f"comm={comm!r} is not a Communicator; pass one from collectives.init()")
     handle = access.open_backend(comm, "to_mpi4py")
+    if hasattr(handle, "ask_mpi") and current_world() is not None:
+        require_mpi4py()
+        return cast("MPI.Intracomm", import_module("mpi4py.MPI")._from_communicator(comm))
     if comm.backend != "mpi":
         raise UnsupportedError(
             f"this communicator runs on {comm.backend!r}, so it has no MPI communicator; "

@@ -7,13 +7,17 @@ import sys
 from contextlib import ExitStack
 
 from collectives._diagnostics.callsite import hide_packages
+from collectives.registry import current_world
 from fakehccl.adapters import hccl_test
-from fakehccl.adapters.imports import for_each_framework
+from fakehccl.adapters.imports import after_import, for_each_framework
+from fakehccl.adapters.mpi4py_import import emulating_mpi4py
 from fakehccl.adapters.registry import ADAPTERS, Adapter, Host, hidden_packages
 
 __tracebackhide__ = True
 
 hide_packages(*hidden_packages())
+
+_NO_RANKS = "without -n, mpi4py is the real one and its world has one rank; give -n to emulate more"
 
 
 def serve_frameworks(host: Host, seed: int | None = None) -> ExitStack:
@@ -29,6 +33,10 @@ def serve_frameworks(host: Host, seed: int | None = None) -> ExitStack:
         _set_variables(stack)
         served = stack.enter_context(ExitStack())
         stack.enter_context(hccl_test.importable())
+        if getattr(current_world(), "name", "mpi") != "mpi":
+            stack.enter_context(emulating_mpi4py(is_fork=True))
+        elif host.backend != "mpi":
+            stack.enter_context(after_import(["mpi4py"], lambda name: host.say(_NO_RANKS)))
         stack.enter_context(for_each_framework(serve))
         return stack.pop_all()
 

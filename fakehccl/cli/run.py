@@ -86,6 +86,16 @@ def add_parser(subparsers: Any) -> None:
         action="store_true",
         help="compile MindSpore's sharded graphs and make their calls, with no values",
     )
+    add(
+        "--explore", action="store_true", help="run once for each order in which messages can match"
+    )
+    add(
+        "--explore-runs",
+        type=_runs,
+        metavar="K",
+        help="explore, for at most K runs (default: 1000)",
+    )
+    add("--replay", metavar="TOKEN", help="repeat the run of a search that printed this token")
     add("-m", nargs=argparse.REMAINDER, dest="module", help="a module to run, and its arguments")
     add("script", nargs=argparse.REMAINDER, help="a Python file, and its arguments")
     add = parser.add_argument_group("with --backend mpi").add_argument
@@ -132,6 +142,11 @@ def _check(args: argparse.Namespace) -> LaunchOptions:
             if getattr(args, name):
                 raise ValueError(f"--{name.replace('_', '-')} is for MPI; add --backend mpi")
         check_size(size or 1)
+    explore = args.explore_runs or args.explore
+    if (explore or args.replay is not None) and (size is None or args.backend == "mpi"):
+        raise ValueError("--explore and --replay need emulated ranks; give -n, and no --backend")
+    if explore and args.trace is not None:
+        raise ValueError("a trace shows one run; pass --trace with --replay, not with --explore")
     trace_file = args.trace
     if trace_file is not None:
         trace_file = _check_trace_file(trace_file, args.rank_table, args.hostfile, *args.script[:1])
@@ -152,6 +167,8 @@ def _check(args: argparse.Namespace) -> LaunchOptions:
         waived=waived,
         device=args.device,
         per_server=per_server,
+        explore=explore,
+        replay=args.replay,
     )
 
 
@@ -190,6 +207,12 @@ def _script(args: argparse.Namespace) -> Script:
 def _count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"expected a number of ranks, 1 or more, not {text!r}")
+    return int(text)
+
+
+def _runs(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a number of runs, 1 or more, not {text!r}")
     return int(text)
 
 

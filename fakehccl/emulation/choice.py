@@ -11,6 +11,7 @@ from typing import Any
 from fakehccl.adapters.registry import ADAPTERS
 
 _DISTRIBUTED = tuple(f"{name}." for adapter in ADAPTERS for name in adapter.distributed)
+_DISTRIBUTED += ("mpi4py.",)
 
 
 def default_engine(function: object) -> str:
@@ -62,7 +63,7 @@ def _read_imports(path: str) -> tuple[list[str], dict[str, list[str]]]:
     source = "".join(linecache.getlines(path))
     outer: list[str] = []
     inner: dict[str, list[str]] = {}
-    if not any(adapter.package in source for adapter in ADAPTERS):
+    if "mpi4py" not in source and not any(adapter.package in source for adapter in ADAPTERS):
         return outer, inner
     try:
         nodes: list[tuple[ast.AST, list[list[str]]]] = [(ast.parse(source), [])]

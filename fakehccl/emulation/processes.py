@@ -24,6 +24,7 @@ from collectives import Communicator, UnsupportedError
 from collectives._calls.hooks import Event
 from collectives._diagnostics.format import format_error, join_words
 from fakehccl.adapters import registry
+from fakehccl.adapters.mpi4py_import import prepare_for_forks
 from fakehccl.emulation.pickling import PackedError, Reducer, dump_program
 from fakehccl.emulation.process_rank import FunctionRank, describe_unpicklable
 from fakehccl.emulation.results import Results
@@ -61,6 +62,7 @@ def run_on_processes(
         else:
             for name in modules:  # once here, and not in every rank of every run
                 importlib.import_module(name)
+            prepare_for_forks()
             with one_compute_thread():
                 pickled, template = None, Template.fork(rank)
             stack.callback(template.close)
@@ -201,7 +203,8 @@ class _Job(RankGroup):
             except Exception as error:
                 errors[rank] = TypeError(describe_unpicklable(rank, error))
                 failures[rank] = Failure.of(rank, errors[rank])
-        return Results(self._settings, values, list(failures.values()), errors, self._misses)
+        notes = self._misses + self.engine.world.notes()
+        return Results(self._settings, values, list(failures.values()), errors, notes)
 
     def _error_of(self, failure: Failure) -> BaseException:
         if failure.rank in self._packed_errors:

@@ -19,7 +19,7 @@ class Results:
     """In the order in which they happened."""
     errors: dict[int, BaseException]
     misses: list[str]
-    """Injected faults that did nothing."""
+    """What to warn of, such as injected faults that did nothing."""
 
     def values_or_raise(self) -> list[Any]:
         """Each rank's result, or else the exception that explains the failure."""

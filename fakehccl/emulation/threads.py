@@ -10,6 +10,7 @@ from collectives import Communicator, init
 from collectives._diagnostics.callsite import hide_packages
 from collectives.registry import ambient_world
 from fakehccl.adapters.imports import for_each_framework
+from fakehccl.adapters.mpi4py_import import emulating_mpi4py
 from fakehccl.adapters.registry import Adapter, hidden_packages
 from fakehccl.emulation.results import Results
 from fakehccl.emulation.settings import Settings
@@ -60,6 +61,7 @@ class _Run:
             for kind in swap.OF_A_THREAD:
                 world.scheduler.isolate(kind())
         with ExitStack() as self._guards, for_each_framework(self._guard), one_compute_thread():
+            self._guards.enter_context(emulating_mpi4py())
             for state in states:
                 world.scheduler.isolate(state)
             history = History(world) if self._settings.cluster.checks_files else None
@@ -68,7 +70,7 @@ class _Run:
         errors = {rank.index: rank.error for rank in world.failed if rank.error is not None}
         failures = [Failure.of(*failed) for failed in errors.items()]
         misses = injector.misses(range(len(world.ranks))) if injector else []
-        return Results(self._settings, self._values, failures, errors, misses)
+        return Results(self._settings, self._values, failures, errors, misses + world.notes())
 
     def _guard(self, adapter: Adapter) -> None:
         """This may be called on a rank, which is then the first to have imported the framework."""

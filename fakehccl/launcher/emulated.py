@@ -21,7 +21,7 @@ from fakehccl.hccl.cluster import Cluster
 from fakehccl.jobs import coverage
 from fakehccl.jobs.console import STDERR
 from fakehccl.jobs.environment import LOOPBACK, free_port, hash_seeds, job_variables
-from fakehccl.jobs.forked.group import Child, RankGroup, make_order
+from fakehccl.jobs.forked.group import Child, Output, RankGroup, make_order
 from fakehccl.jobs.forked.rank import Order
 from fakehccl.jobs.forked.template import Template
 from fakehccl.jobs.outcome import Failure, Stop
@@ -103,7 +103,12 @@ class _Job:
         def variables(rank: int) -> dict[str, str]:
             return job_variables(rank, cluster, table_file, master)
 
-        return self.run_ranks(cluster.size, order, templates, variables)
+        run = partial(self.run_ranks, cluster.size, order, templates, variables)
+        if not options.explore and options.replay is None:
+            return run()
+        from fakehccl.search.script import explore_script
+
+        return explore_script(self.launch, lambda to, call: run(output=to, on_failure=call))
 
     def run_ranks(
         self,
@@ -113,11 +118,17 @@ class _Job:
         variables: Callable[[int], dict[str, str]] = lambda rank: {},
         extras: Sequence[int] = (),
         on_start: Callable[[list[int]], object] = lambda pids: None,
+        output: Output | None = None,
+        on_failure: Callable[[], object] = lambda: None,
     ) -> int:
         """Give the status of these ranks, having reported any failure."""
         options, launch = self.options, self.launch
         group = RankGroup(
-            self.supervisor, launch.console, size, options.seed, options.script.user_code()
+            self.supervisor,
+            output or launch.console,
+            size,
+            options.seed,
+            options.script.user_code(),
         )
         has_one_stream = os.path.sameopenfile(1, 2)
         try:
@@ -134,6 +145,10 @@ class _Job:
             group.wait_for_exits()
         finally:
             group.close()
+            for note in group.engine.world.notes():
+                launch.console.say_once(note)
+            if self.supervisor.failures:
+                on_failure()
             status = launch.report_failures(size)
             if (stop := self.supervisor.stop) is not None:
                 stop.status = stop.status or status

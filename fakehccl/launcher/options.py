@@ -28,6 +28,9 @@ class LaunchOptions:
     device: str | None = None
     per_server: int | None = None
     """From `--nproc-per-node`, if there are several nodes. `table` then follows from it."""
+    explore: bool | int = False
+    """True, or the most runs of a search."""
+    replay: str | None = None
 
     def brief(self, host: Host) -> None:
         """Tell a rank's host what adapters need to know of the launch."""

@@ -5,7 +5,9 @@ and the hooks that run tests are registered only once a test needs them.
 """
 
 import sys
+from collections.abc import Generator
 from contextlib import ExitStack
+from typing import Any
 
 import pytest
 
@@ -21,6 +23,12 @@ pytest_generate_tests = marker.parametrize
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    plugins = early_config.invocation_params.plugins or ()
+    is_rank = any(hasattr(plugin, "is_emulated_rank") for plugin in plugins)
+    if early_config.known_args_namespace.emulate_mpi and not is_rank:
+        from fakehccl.pytest_plugin.mpi4py.launch import run_session
+
+        raise SystemExit(run_session(early_config, early_config.invocation_params.args))
     stack = ExitStack()
     early_config.add_cleanup(stack.close)
     stack.enter_context(seeding.noting_origins())
@@ -40,6 +48,18 @@ def pytest_configure(config: pytest.Config) -> None:
         config.pluginmanager.register(Collection(config), "fakehccl-collection")
 
 
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_make_collect_report(
+    collector: pytest.Collector,
+) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+    report = yield
+    if not report.failed or "mpi4py" not in sys.modules or options.uses_mpi(collector.config):
+        return report
+    from fakehccl.pytest_plugin.mpi4py.fallback import collect_again
+
+    return collect_again(collector, report)
+
+
 def pytest_collection_finish(session: pytest.Session) -> None:
     seeding.note_numpys_origin()
     if any(map(_needs_ranks, session.items)):
@@ -53,6 +73,12 @@ def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) ->
     is_in_use = "collectives.communicator" in sys.modules
     if is_in_use and call.excinfo is not None and not item.config.getoption("fulltrace"):
         tracebacks.drop_our_frames(call.excinfo.value)
+
+
+def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> None:
+    if lines := options.searches(config):
+        terminalreporter.section("searches")
+        terminalreporter.write_line("\n".join(lines))
 
 
 def _needs_ranks(item: pytest.Item) -> bool:

@@ -8,7 +8,7 @@ import pytest
 from collectives import Communicator
 from fakehccl.emulation.settings import Settings
 from fakehccl.emulation.threads import run_in_this_process
-from fakehccl.pytest_plugin import hypothesis
+from fakehccl.pytest_plugin import hypothesis, options
 from fakehccl.pytest_plugin.body import Body
 from fakehccl.pytest_plugin.globals import Globals, UserModules
 from fakehccl.pytest_plugin.isolation import Patches, Streams, UnreadOutput, mocks_entered_once
@@ -26,6 +26,20 @@ class EmulatedRunner:
         self._job = job
 
     def run(self, body: Body) -> Any:
+        item = self._item
+        if (asked := options.search(item.config)) is None:
+            return self._run_once(body)
+        from fakehccl.search.driver import explore_function
+        from fakehccl.search.explorer import Search
+
+        return explore_function(
+            Search(*asked, only_buffered="buffering" in self._job.waived, seed=self._job.seed),
+            lambda: self._run_once(body),
+            "--fakehccl-replay={}",
+            lambda text: options.searches(item.config).append(f"{item.nodeid}: {text}"),
+        )
+
+    def _run_once(self, body: Body) -> Any:
         job = self._job
         settings = Settings(
             job.size,

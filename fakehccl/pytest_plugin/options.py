@@ -2,6 +2,7 @@
 
 import argparse
 from contextlib import suppress
+from functools import partial
 
 import pytest
 
@@ -13,6 +14,7 @@ _SETTINGS = {
     "fakehccl_mpi_grace": "seconds that a failed MPI process waits for the rest before it ends "
     "the job (default: 60)",
 }
+_SEARCHES = pytest.StashKey[list[str]]()
 _MPI_OPTIONS = ("with_mpi", "only_mpi")
 
 
@@ -35,6 +37,33 @@ def add_options(parser: pytest.Parser) -> None:
         "--fakehccl-engine",
         choices=["thread", "greenlet", "process"],
         help="what an emulated rank is, in `ranks` tests whose marker has no engine=",
+    )
+    group.addoption(
+        "--emulate-mpi",
+        type=partial(_count, what="ranks"),
+        metavar="N",
+        help="run the whole session on N emulated ranks, as `mpiexec -n N pytest --with-mpi` would",
+    )
+    group.addoption(
+        "--explore",
+        dest="fakehccl_explore",
+        action="store_true",
+        help="run each emulated test once for each order in which its messages can match",
+    )
+    group.addoption(
+        "--explore-runs",
+        dest="fakehccl_explore_runs",
+        type=partial(_count, what="runs"),
+        metavar="K",
+        help="explore, for at most K runs of each test (default: 1000)",
+    )
+    group.addoption("--fakehccl-replay", metavar="TOKEN", help="repeat one run of a search")
+    group.addoption(
+        "--fakehccl-waive",
+        action="append",
+        default=[],
+        metavar="CHECK",
+        help="with --emulate-mpi, switch a check off, such as buffering",
     )
     group.addoption("--fakehccl-chip", metavar="CHIP", help=_SETTINGS["fakehccl_chip"])
     group.addoption("--fakehccl-device", metavar="DEVICE", help=_SETTINGS["fakehccl_device"])
@@ -60,9 +89,9 @@ def setting(config: pytest.Config, name: str) -> str:
     return str(value).removesuffix(".0")
 
 
-def _count(text: str) -> int:
+def _count(text: str, what: str = "seeds") -> int:
     if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a number of seeds; use 1 or more")
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of {what}; use 1 or more")
     return int(text)
 
 
@@ -70,6 +99,15 @@ def check(config: pytest.Config) -> None:
     """Refuse a bad value once, and not in every test."""
     grace(config)
     device(config)
+    if asked := search(config):
+        from fakehccl.search.explorer import Search
+
+        if uses_mpi(config):
+            raise pytest.UsageError("a search needs emulated ranks; leave out --with-mpi")
+        try:
+            Search(*asked, only_buffered=False)
+        except ValueError as error:
+            raise pytest.UsageError(str(error)) from None
     if (name := chip(config)) is not None:
         from fakehccl.hccl.chips import find_chip
 
@@ -82,7 +120,7 @@ def check(config: pytest.Config) -> None:
 def uses_mpi(config: pytest.Config) -> bool:
     """Both options are pytest-mpi's, which may be switched off."""
     given = config.known_args_namespace  # filled before the first conftest.py is read
-    return any(
+    return not getattr(given, "emulate_mpi", None) and any(
         getattr(given, name, False) or config.getoption(name, False) for name in _MPI_OPTIONS
     )
 
@@ -93,6 +131,18 @@ def seeds(config: pytest.Config) -> range:
     if uses_mpi(config) or (first is None and count is None):
         return range(0)
     return range(first or 0, (first or 0) + (count or 1))
+
+
+def search(config: pytest.Config) -> tuple[bool | int, str | None] | None:
+    """The `explore` and `replay` that were asked for, if any."""
+    explore = config.getoption("fakehccl_explore_runs") or config.getoption("fakehccl_explore")
+    replay = config.getoption("fakehccl_replay")
+    return (explore, replay) if explore or replay is not None else None
+
+
+def searches(config: pytest.Config) -> list[str]:
+    """How each test's search has ended, for the summary."""
+    return config.stash.setdefault(_SEARCHES, [])
 
 
 def chip(config: pytest.Config) -> str | None:

@@ -39,6 +39,13 @@ class FakeBackend(Backend):
     def refuse(self, call: Call) -> None:
         self._owner.refuse(self._channel, self.rank, call)
 
+    def ask_mpi(self, method: str, *arguments: Any) -> Any:
+        return self._world.ask_mpi(self._owner.index, method, *arguments)
+
+    def fail(self, error: BaseException) -> None:
+        """Fail this rank, even if its program catches `error`."""
+        self._owner.fail(error)
+
     def _name_job(self) -> str:
         return self._world.name
 

@@ -100,7 +100,14 @@ class Rank:
     def wake(self, task: int) -> None:
         self._scheduler.wake(task)
 
+    def yield_if_shuffled(self) -> None:
+        task = self._caller()
+        if self._scheduler.is_shuffled:
+            self._scheduler.pause(task)
+
     def check_for_leaks(self) -> None:
+        if self._waits.service is not None:
+            self._waits.service.finish(self.index)
         if posts := self._open_posts():
             raise leak_error(self.index, [post.call for post in posts])
 

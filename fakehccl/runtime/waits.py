@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from collectives._diagnostics.callsite import NOWHERE, Site
 from collectives._diagnostics.deadlock import Blocked, Elsewhere, Standing
@@ -30,6 +30,22 @@ class Condition(NamedTuple):
     site: Site
 
 
+class Service(Protocol):
+    """Matches calls by rules of its own, as MPI's. Its tasks wait for conditions."""
+
+    def advance(self) -> bool:
+        """No condition holds. Do something that may change that, or give False."""
+
+    def relax(self) -> bool:
+        """The last chance before a deadlock: whether `advance` may now get further."""
+
+    def diagnose(self, standings: dict[int, Standing]) -> DeadlockError: ...
+
+    def finish(self, rank: int) -> None: ...
+
+    def notes(self) -> list[str]: ...
+
+
 class Waits:
     """Everything here is by task."""
 
@@ -37,6 +53,7 @@ class Waits:
         self.scheduler = scheduler
         self.awaited: dict[int, Post] = {}
         self.deadlines = Deadlines()
+        self.service: Service | None = None
         self.idle_polls = 0
         self.lost: dict[int, None] = {}
         """The ranks whose failures were their own, not caused by a peer's."""
@@ -109,7 +126,10 @@ class Waits:
         return ((task, posts[task]) for task in sorted(posts) if not posts[task].is_done)
 
     def _wake_satisfied(self) -> bool:
-        satisfied = [task for task, condition in self._conditions.items() if condition.holds()]
+        while True:
+            satisfied = [task for task, waited in self._conditions.items() if waited.holds()]
+            if satisfied or self.service is None or not self.service.advance():
+                break
         for task in satisfied:
             del self._conditions[task]
             self.scheduler.wake(task)
@@ -117,6 +137,8 @@ class Waits:
 
     def _declare_deadlock(self) -> None:
         self.idle_polls = 0
+        if self.service is not None and self.service.relax() and self._wake_satisfied():
+            return
         error, stuck = self._diagnose(), dict(self._stuck())
         waiting, overdue = {*stuck, *self._conditions}, self.deadlines.overdue()
         if failing := [task for task in overdue if task in waiting]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 from functools import cached_property
+from typing import Any
 
 from collectives._calls.store import Table
 from collectives._diagnostics.callsite import site_of_raise
@@ -16,6 +17,7 @@ from collectives._diagnostics.deadlock import (
     format_standings,
 )
 from collectives._diagnostics.format import add_note
+from collectives.errors import DeadlockError
 from fakehccl.runtime.engines.base import Engine
 from fakehccl.runtime.matching import Channel
 from fakehccl.runtime.rank import Rank, current_rank
@@ -31,7 +33,8 @@ class World:
 
     def __init__(self, size: int, engine: Engine, seed: int | None = None) -> None:
         self.scheduler = Scheduler(size, engine, seed, self._on_stall)
-        self.waits = Waits(self.scheduler, lambda: deadlock_error(self._standings()))
+        self.waits = Waits(self.scheduler, self._diagnose)
+        self._seed = seed
         self.channel = Channel(tuple(range(size)), is_world=True)
         self.ranks = [Rank(index, self.channel, self.waits) for index in range(size)]
         self.table = Table()
@@ -71,6 +74,22 @@ class World:
         self._further_tasks.append(body)
         rank.tasks += (task,)
         return task
+
+    def ask_mpi(self, rank: int, method: str, *arguments: Any) -> Any:
+        """Call a method of the MPI service for a rank, on one of that rank's tasks."""
+        if self.waits.service is None:
+            from fakehccl.runtime.mpi.service import Service
+
+            self.waits.service = Service(self.ranks, self.waits, self._seed)
+        return getattr(self.waits.service, method)(rank, *arguments)
+
+    def notes(self) -> list[str]:
+        """What the user should hear of the run, once it is over."""
+        return [] if self.waits.service is None else self.waits.service.notes()
+
+    def _diagnose(self) -> DeadlockError:
+        service = self.waits.service
+        return (deadlock_error if service is None else service.diagnose)(self._standings())
 
     def _main(self, task: int) -> None:
         if task >= len(self.ranks):

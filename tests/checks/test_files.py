@@ -324,7 +324,7 @@ def test_a_race_fails_the_rank_even_if_it_is_caught(engine):
 @pytest.mark.parametrize("engine", ["thread", "process"])
 def test_the_check_can_be_waived(engine):
     assert fakehccl.run(different_contents, 2, engine=engine, waive="files") == [None] * 2
-    with pytest.raises(ValueError, match="cannot waive 'file'; the checks are 'buffers'"):
+    with pytest.raises(ValueError, match="cannot waive 'file'; the checks are 'buffering'"):
         fakehccl.run(different_contents, 2, engine=engine, waive=["file"])
 
 

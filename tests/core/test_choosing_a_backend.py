@@ -65,9 +65,9 @@ def test_a_rank_gets_its_own_world_whatever_the_environment_says(monkeypatch):
     assert fakehccl.run(program, 3) == [("fakehccl", [0, 1, 2])] * 3
 
 
-def test_mpi4py_is_refused_on_emulated_ranks():
+def test_mpi4py_needs_mpi_or_emulated_ranks():
     with pytest.raises(collectives.UnsupportedError, match="runs on 'fakehccl'"):
-        fakehccl.run(to_mpi4py, 1)
+        to_mpi4py(collectives.init("fakehccl"))
     with pytest.raises(collectives.UnsupportedError, match=r"call collectives\.init"):
         fakehccl.run(lambda comm: from_mpi4py(None), 1)
 

@@ -22,7 +22,7 @@ _Buffer = tuple[Any, int, int | bytes] | None
 
 REQUESTS = frozenset(
     {"run", "start", "start_unanswered", "wait", "poll", "refuse", "split", "subgroup"}
-    | {"name", "store", "store_wait", "check_for_leaks"}
+    | {"name", "store", "store_wait", "check_for_leaks", "mpi"}
 )
 """The methods of `Proxy` that a rank may ask for."""
 
@@ -37,6 +37,7 @@ class Proxy:
         self._works: dict[int, tuple[Work[Any], Array | None] | Exception] = {}
         self.name = self._groups[0]._name_job
         self.check_for_leaks = self.rank.check_for_leaks
+        self.mpi = self._groups[0].ask_mpi
         self.store = self._store.ask
 
     def resolve(self, group: int, known: _Known) -> Call:

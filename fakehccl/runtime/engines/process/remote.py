@@ -216,6 +216,13 @@ class RemoteBackend(Backend):
         assert group is not None
         return group
 
+    def ask_mpi(self, method: str, *arguments: Any) -> Any:
+        return self._owner.ask("mpi", method, *arguments)
+
+    def fail(self, error: BaseException) -> None:
+        """Fail this rank, even if its program catches `error`."""
+        self._owner.fail(error)
+
     def _name_job(self) -> str:
         return str(self._owner.ask("name"))
 

@@ -1,0 +1,13 @@
+"""A stand-in for `mpi4py.MPI` on emulated ranks. The rest of mpi4py is the real package.
+
+Everything that is local in MPI is done here, in the rank: arguments, datatypes, groups, topologies
+and attributes. What involves other ranks becomes plain bytes and a type signature, and goes to the
+service in `fakehccl.runtime.mpi`. Public classes keep mpi4py's names, and its manual applies.
+
+    module       the namespace that programs import
+    rebinding    for programs that imported the real one before their ranks began
+    session      one rank's state, and its line to the service
+    requests     Status, Request and the Wait and Test families
+    data/        buffers, datatypes, ops and pickling
+    comms/       communicators
+"""

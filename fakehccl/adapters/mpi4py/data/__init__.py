@@ -1,0 +1,1 @@
+"""What is sent: memory, datatypes, ops and pickles."""

@@ -1,0 +1,251 @@
+"""One rank's MPI state, and its line to the service.
+
+`MPI.COMM_WORLD` is one object for all the ranks of a process, so whatever differs between ranks is
+looked up here at each call.
+"""
+
+from __future__ import annotations
+
+import itertools
+import sys
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Protocol
+from weakref import WeakKeyDictionary
+
+from collectives import init
+from collectives._calls import access
+from collectives._diagnostics.callsite import format_site
+from collectives.errors import BufferModifiedError, MismatchError, UnsupportedError
+from collectives.registry import AmbientWorld, current_world
+from fakehccl.adapters.mpi4py import errors, tracing
+from fakehccl.adapters.mpi4py.constants import THREAD_MULTIPLE, error_classes
+from fakehccl.hccl import state
+from fakehccl.runtime.backend import FakeBackend
+from fakehccl.runtime.mpi.protocol import Label, Outcome, Request
+
+__tracebackhide__ = True
+
+
+class Lent(Protocol):
+    """Memory that a call reads or writes."""
+
+    def read(self) -> bytes: ...
+
+    def overlaps(self, other: Any) -> bool: ...
+
+
+class Transfer:
+    """One send, receive, probe or collective, from its arguments to its result."""
+
+    def __init__(
+        self,
+        request: Request | None,
+        finish: Callable[[Outcome], Any] | None = None,
+        reads: Sequence[Lent] = (),
+        writes: Sequence[Lent] = (),
+        trace: tracing.Details | None = None,
+    ) -> None:
+        """With no `request` the peer is PROC_NULL, and there is nothing to wait for."""
+        self.request, self.finish = request, finish
+        self.reads, self.writes, self.trace = reads, writes, trace
+        self.number = 0
+        self.outcome: Outcome | None = None if request else Outcome()
+        self.value: Any = None
+        self.peers: tuple[int, ...] = ()
+        self.snapshots: list[bytes] | None = None
+        self.event: Any = None
+
+    @property
+    def source(self) -> int | None:
+        """Of a complete receive: the sender's rank in the communicator."""
+        sender = None if self.outcome is None else self.outcome.source
+        return None if sender is None else self.peers.index(sender)
+
+
+def setting(name: str, default: Any) -> Any:
+    """From `mpi4py.rc`."""
+    return getattr(sys.modules.get("mpi4py.rc"), name, default)
+
+
+class Session:
+    def __init__(self, world: AmbientWorld) -> None:
+        comm = init()
+        backend: Any = access.open_backend(comm, "mpi4py")
+        if not hasattr(backend, "ask_mpi") or access.is_dry(comm):
+            raise UnsupportedError(
+                f"the stand-in for mpi4py.MPI needs emulated ranks, and this is not one: it runs "
+                f"on {world.name!r}, or in a dry run"
+            )
+        self.ask: Callable[..., Any] = backend.ask_mpi
+        self.fail: Callable[[BaseException], None] | None = backend.fail
+        """None where a failure ends a test, and not the rank."""
+        self.rank: int = backend.rank
+        self.members: tuple[int, ...] = backend.world_ranks
+        cluster = state.current().cluster
+        self.waived = cluster.waived
+        self.server: int = (
+            cluster.table.local_ranks(self.rank)[0] if cluster.given_table or cluster.chip else 0
+        )
+        """The first rank on this one's server."""
+        self.tracers = tracing.tracers_among(world.watchers)
+        self.numbers = itertools.count(1)
+        self.comms: dict[Hashable, Any] = {}
+        """The states of COMM_WORLD and COMM_SELF, and of what `to_mpi4py` has given."""
+        self.attached: Any = None
+        self.freed: dict[int, Transfer] = {}
+        self.is_initialized = bool(setting("initialize", True))
+        self.is_finalized = False
+        self.thread_level = THREAD_MULTIPLE
+        self.main_thread = (
+            threading.current_thread()
+            if isinstance(backend, FakeBackend)
+            else threading.main_thread()
+        )
+        self.in_flight: dict[Transfer, None] = {}
+
+    def run(self, *transfers: Transfer) -> Transfer:
+        """Make a blocking call. The last transfer has its result."""
+        if requests := self._begin(transfers, is_blocking=True):
+            self._wait(requests[-1][1].label, requests, transfers, "all", False)
+        return transfers[-1]
+
+    def poll(self, probe: Transfer) -> bool:
+        if requests := self._begin([probe], is_blocking=True):
+            self._wait(requests[0][1].label, requests, [probe], "all", True)
+        return probe.outcome is not None
+
+    def start(self, transfers: Sequence[Transfer]) -> None:
+        if requests := self._begin(transfers, is_blocking=False):
+            self.ask("start", requests)
+        for transfer in transfers if "buffers" not in self.waived else ():
+            if transfer.reads or transfer.writes:
+                transfer.snapshots = [each.read() for each in (*transfer.reads, *transfer.writes)]
+                self.in_flight[transfer] = None
+
+    def wait(self, label: Label, transfers: Sequence[Transfer], until: str, is_poll: bool) -> None:
+        if pending := [transfer for transfer in transfers if transfer.outcome is None]:
+            self._wait(label, [], pending, until, is_poll)
+
+    def free(self, transfer: Transfer) -> None:
+        """Nobody will wait for it. What it receives is delivered during some later call."""
+        self.in_flight.pop(transfer, None)
+        transfer.snapshots = None
+        if transfer.outcome is None:
+            self.ask("free", transfer.number, bool(transfer.writes))
+            if transfer.writes:
+                self.freed[transfer.number] = transfer
+            elif transfer.event is not None:
+                tracing.end(transfer.event, Outcome())
+
+    def _begin(
+        self, transfers: Sequence[Transfer], *, is_blocking: bool
+    ) -> list[tuple[int, Request]]:
+        if self.is_finalized or not self.is_initialized:
+            when = "after MPI.Finalize()" if self.is_finalized else "before MPI.Init()"
+            errors.fail("ERR_OTHER", f"rank {self.rank} communicates {when}")
+        requests = []
+        for transfer in transfers:
+            if transfer.request is not None:
+                for earlier in list(self.in_flight):
+                    self._check_overlap(earlier, transfer)
+                transfer.number = next(self.numbers)
+                requests.append((transfer.number, transfer.request))
+                if self.tracers and transfer.trace is not None:
+                    is_alone = is_blocking and len(transfers) == 1
+                    transfer.event = tracing.begin(
+                        self.tracers, transfer.request, transfer.trace, is_alone
+                    )
+        return requests
+
+    def _wait(
+        self,
+        label: Label,
+        requests: list[tuple[int, Request]],
+        transfers: Sequence[Transfer],
+        until: str,
+        is_poll: bool,
+    ) -> None:
+        awaited = {each.number: each for each in transfers if each.outcome is None}
+        try:
+            outcomes = self.ask("wait", label, requests, list(awaited), until, is_poll)
+        except BaseException as error:
+            for transfer in awaited.values():
+                self.in_flight.pop(transfer, None)
+                transfer.outcome = Outcome(fault=("ERR_OTHER", str(error)))
+                if transfer.event is not None:
+                    transfer.event.end(failed=True)
+            raise
+        if self.freed:
+            for number, outcome in self.ask("collect", list(self.freed)).items():
+                self._complete(self.freed.pop(number), outcome)
+        first_error = None
+        for number, outcome in outcomes.items():
+            try:
+                self._complete(awaited[number], outcome)
+            except Exception as error:
+                first_error = error if first_error is None else first_error
+        if first_error is not None:
+            raise first_error
+
+    def _complete(self, transfer: Transfer, outcome: Outcome) -> None:
+        assert transfer.request is not None
+        transfer.outcome = outcome
+        self.in_flight.pop(transfer, None)
+        if transfer.event is not None:
+            tracing.end(transfer.event, outcome)
+        if outcome.fault is not None:
+            name, text = outcome.fault
+            if name == "ERR_NOT_SAME":
+                raise MismatchError(text)
+            raise errors.MismatchError(error_classes[name], text)
+        if transfer.snapshots is not None:
+            now = [each.read() for each in (*transfer.reads, *transfer.writes)]
+            if now != transfer.snapshots:
+                _, text, site = transfer.request.label
+                raise BufferModifiedError(
+                    f"rank {self.rank} changed a buffer of {text}, begun at {format_site(site)}, "
+                    "while it was in flight. Leave the buffer alone until Wait has returned"
+                )
+        if transfer.finish is not None and not outcome.is_cancelled:
+            transfer.value = transfer.finish(outcome)
+
+    def _check_overlap(self, earlier: Transfer, later: Transfer) -> None:
+        pairs = [(a, b) for a in earlier.writes for b in (*later.reads, *later.writes)]
+        pairs += [(a, b) for a in earlier.reads for b in later.writes]
+        if any(a.overlaps(b) for a, b in pairs):
+            assert earlier.request is not None
+            assert later.request is not None
+            first, second = earlier.request.label, later.request.label
+            raise BufferModifiedError(
+                f"rank {self.rank} gave {second[1]} at {format_site(second[2])} a buffer that is "
+                f"in flight in {first[1]}, begun at {format_site(first[2])}. Wait for that "
+                "request first, or use another buffer"
+            )
+
+
+_sessions: WeakKeyDictionary[object, Session] = WeakKeyDictionary()
+"""By the factory of the rank's world, which all of the rank's threads have, and no other rank."""
+
+stale_ranks: list[str] = []
+"""The lines that asked the real MPI for a rank or a size before these ranks began."""
+
+
+def current() -> Session:
+    world = current_world()
+    if world is None:
+        raise UnsupportedError(
+            "the stand-in for mpi4py.MPI was used outside an emulated rank, or from another thread "
+            "of a rank that is not a process. Make the call in the rank, or run the whole program "
+            "with `fakehccl run -n N` or `pytest --emulate-mpi N`"
+        )
+    session = _sessions.get(world.factory)
+    if session is None:
+        if stale_ranks:
+            raise UnsupportedError(
+                f"{stale_ranks[0]} read MPI's rank or size as it was imported, before these ranks "
+                "began, and got a world of one. Read it inside a function, or run the whole "
+                "program with `fakehccl run -n N` or `pytest --emulate-mpi N`"
+            )
+        session = _sessions[world.factory] = Session(world)
+    return session

@@ -1,0 +1,1 @@
+"""`--emulate-mpi`: a whole pytest session on each emulated rank, as under mpiexec."""

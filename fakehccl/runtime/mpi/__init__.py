@@ -1,0 +1,14 @@
+"""MPI's matching rules, as one service beside the world.
+
+Ranks reach it with plain data, so the same code serves threads, greenlets and processes. It is
+loaded when a rank first makes an MPI call.
+
+    protocol     what ranks send and get back
+    signatures   whether what is sent fits what is expected
+    mail         sends, receives and probes
+    meetings     collectives
+    folds        the predefined ops
+    choices      what a program leaves open, recorded and replayed
+    reports      deadlocks and leaks, in words
+    service      the requests, and what happens when no rank can run
+"""

@@ -1,0 +1,170 @@
+"""Matches sends with receives and probes, in the order that MPI guarantees.
+
+Messages from one sender do not overtake each other, and a message goes to the first receive that
+accepts it. Those two rules decide every receive that names its source. One from any source stays
+here until the service chooses for it, and holds up later receives that want the same messages.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+from collectives._diagnostics.format import format_table, group_rows
+from fakehccl.runtime.mpi.protocol import Operation, Outcome, Receive, Send
+from fakehccl.runtime.mpi.signatures import types_fit
+
+SENT = Outcome()
+
+
+def accepts(receive: Receive, message: Operation) -> bool:
+    is_from_peer = receive.is_wildcard or receive.senders[0] == message.rank
+    return is_from_peer and receive.tag in (None, message.request.tag)
+
+
+class _Box:
+    """What is under way to one rank on one communicator, oldest first."""
+
+    def __init__(self) -> None:
+        self.messages: dict[Operation, None] = {}
+        self.receives: dict[Operation, None] = {}
+
+    def is_next_for(self, receive: Operation, message: Operation) -> bool:
+        for earlier in self.receives:
+            if earlier is receive:
+                break
+            if earlier.request.kind != "probe" and accepts(earlier.request, message):
+                return False
+        return True
+
+
+class Mail:
+    def __init__(self) -> None:
+        self.wildcards: dict[Operation, None] = {}
+        self._boxes: dict[tuple[Hashable, int], _Box] = {}
+        self._claimed: dict[tuple[int, int], Operation] = {}
+
+    def send(self, message: Operation) -> None:
+        box = self._box(message)
+        receives = [each for each in box.receives if accepts(each.request, message)]
+        if message.request.mode == "ready" and not any(
+            each.request.kind == "receive" for each in receives
+        ):
+            text = (
+                f"a ready send began before rank {message.request.dest} had posted its receive\n"
+                f"{format_table({message.row: [message.rank]})}\n"
+                "Synchronise after posting the receive, or use a standard send."
+            )
+            message.is_pending, message.outcome = False, Outcome(fault=("ERR_OTHER", text))
+            return
+        box.messages[message] = None
+        for receive in receives:
+            if message.is_pending:
+                self._try(box, receive)
+
+    def receive(self, receive: Operation) -> None:
+        request: Receive = receive.request
+        if request.claimed is not None:
+            _deliver(self._claimed.pop((receive.rank, request.claimed)), receive)
+            return
+        box = self._box(receive)
+        box.receives[receive] = None
+        if request.is_wildcard:
+            self.wildcards[receive] = None
+        self._try(box, receive)
+
+    def candidates(self, receive: Operation) -> tuple[dict[int, Operation], bool]:
+        """By sender, what a wildcard may take now; and whether an earlier receive holds up more."""
+        box = self._box(receive)
+        first: dict[int, Operation] = {}
+        for message in box.messages:
+            if accepts(receive.request, message):
+                first.setdefault(message.rank, message)
+        free = {rank: each for rank, each in first.items() if box.is_next_for(receive, each)}
+        return free, len(free) < len(first)
+
+    def choose(self, receive: Operation, message: Operation) -> None:
+        box = self._box(receive)
+        self._match(box, receive, message)
+        self._retry(box)
+
+    def withdraw(self, operation: Operation) -> bool:
+        """False if it is too late."""
+        box = self._box(operation)
+        if operation not in box.messages and operation not in box.receives:
+            return False
+        operation.is_pending = False
+        for holder in (box.messages, box.receives, self.wildcards):
+            holder.pop(operation, None)
+        if isinstance(operation.request, Send) or operation.request.kind != "probe":
+            self._retry(box)
+        return True
+
+    def undelivered(self) -> list[Operation]:
+        waiting = [message for box in self._boxes.values() for message in box.messages]
+        return [*waiting, *self._claimed.values()]
+
+    def discard(self, message: Operation) -> None:
+        if not self.withdraw(message):
+            self._claimed = {key: m for key, m in self._claimed.items() if m is not message}
+
+    def _box(self, operation: Operation) -> _Box:
+        request = operation.request
+        key = request.context, request.dest if isinstance(request, Send) else operation.rank
+        return self._boxes.get(key) or self._boxes.setdefault(key, _Box())
+
+    def _retry(self, box: _Box) -> None:
+        for receive in list(box.receives):
+            self._try(box, receive)
+
+    def _try(self, box: _Box, receive: Operation) -> None:
+        if not receive.request.is_wildcard:
+            message = next((each for each in box.messages if accepts(receive.request, each)), None)
+            if message is not None and box.is_next_for(receive, message):
+                self._match(box, receive, message)
+
+    def _match(self, box: _Box, receive: Operation, message: Operation) -> None:
+        del box.receives[receive]
+        self.wildcards.pop(receive, None)
+        kind, send = receive.request.kind, message.request
+        if kind != "probe":
+            del box.messages[message]
+        if kind == "receive":
+            _deliver(message, receive)
+            return
+        if kind == "claim":
+            self._claimed[receive.rank, receive.number] = message
+        receive.causes |= message.causes
+        receive.stamp.received = message.stamp.sent
+        receive.is_pending = False
+        receive.outcome = Outcome(message.rank, send.tag, len(send.part[0]))
+
+
+def _deliver(message: Operation, receive: Operation) -> None:
+    data = message.request.part[0]
+    receive.causes |= message.causes
+    receive.stamp.received = message.stamp.sent
+    receive.is_pending = message.is_pending = False
+    fault = _find_fault(message, receive)
+    receive.outcome = Outcome(message.rank, message.request.tag, len(data), (data,), fault=fault)
+    if message.outcome is None:
+        message.outcome, message.causes = SENT, receive.causes
+        message.stamp.received = receive.stamp.sent
+
+
+def _find_fault(message: Operation, receive: Operation) -> tuple[str, str] | None:
+    (data, signature), request = message.request.part, receive.request
+    pair = f"from rank {message.rank} to rank {receive.rank}"
+    if data and request.signature is not None and not types_fit(signature, request.signature):
+        name, headline = "ERR_TYPE", f"a message {pair} differs in type signature"
+        remedy = "Receive the basic types that were sent. Only recv unpickles what send pickles."
+    elif request.capacity is not None and len(data) > request.capacity:
+        name = "ERR_TRUNCATE"
+        headline = (
+            f"a message {pair} is truncated: it has {len(data):,} bytes, "
+            f"and the receive has room for {request.capacity:,}"
+        )
+        remedy = "Pass a longer buffer. Probe tells the length of a message."
+    else:
+        return None
+    table = format_table(group_rows((each.rank, each.row) for each in (message, receive)))
+    return name, f"{headline}\n{table}\n{remedy}"

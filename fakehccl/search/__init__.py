@@ -1,0 +1,1 @@
+"""Runs a program once for each way in which its messages can match."""

@@ -1,0 +1,196 @@
+"""mpi4py programs under `fakehccl run`, and beside the real mpi4py in one process."""
+
+import json
+import sys
+import textwrap
+
+import pytest
+
+from tests.support.launcher import answers, has_row, run, write
+from tests.support.mpi import run_to_end
+
+PRELUDE = (
+    "import json, numpy as np; from mpi4py import MPI; comm = MPI.COMM_WORLD; rank = comm.rank"
+)
+
+
+def launch(folder, source, *flags, n=3):
+    write(folder, source, prelude=PRELUDE)
+    return run(folder, "-n", n, *flags, "job.py")
+
+
+TOUR = """
+    from collectives.mpi import from_mpi4py, to_mpi4py
+    from mpi4py.futures import MPICommExecutor
+    from mpi4py.util import dtlib, pkl5
+
+    found = []
+    grid = comm.Create_cart(MPI.Compute_dims(4, 2), periods=[True, False])
+    found += [grid.coords, grid.neighbor_allgather(rank), [max(p, -1) for p in grid.Shift(1, 1)]]
+    a, b = np.arange(24.0).reshape(4, 6) + rank, np.zeros((4, 6))
+    column = MPI.DOUBLE.Create_vector(4, 1, 6).Commit()
+    corner = MPI.DOUBLE.Create_subarray([4, 6], [2, 2], [1, 3]).Commit()
+    comm.Sendrecv([a[0, 1:], 1, column], (rank + 1) % 4, 0, [b, 1, corner], (rank - 1) % 4)
+    cyclic = [MPI.DISTRIBUTE_CYCLIC, MPI.DISTRIBUTE_BLOCK], [1, MPI.DISTRIBUTE_DFLT_DARG]
+    dealt = MPI.DOUBLE.Create_darray(4, rank, [4, 6], *cyclic, [2, 2]).Commit()
+    MPI.COMM_SELF.Sendrecv([a, 1, dealt], 0, 0, b[3], 0)
+    found += [b.tolist()]
+    found += [[(t.size, t.Get_extent(), t.Get_true_extent()) for t in (column, corner, dealt)]]
+    rows = np.array([(rank, rank / 2)], np.dtype("i2,f8", align=True))
+    row, table = dtlib.from_numpy_dtype(rows.dtype).Commit(), np.zeros(4, rows.dtype)
+    comm.Allgather([rows, row], [table, row])
+    pair = np.array([(rank % 2, rank)], np.dtype("f8,i4", align=True))
+    comm.Allreduce(MPI.IN_PLACE, [pair, MPI.DOUBLE_INT], MPI.MAXLOC)
+    found += [table.tolist(), pair.tolist(), pkl5.Intracomm(comm).bcast(a, 2).sum()]
+    half = comm.Split(rank % 2, -rank)
+    bridge = half.Create_intercomm(0, comm, 3 - rank % 2)
+    found += [bridge.allgather(rank), bridge.Merge(rank % 2).allgather(rank), comm.exscan([rank])]
+    with from_mpi4py(half) as ours:
+        found += [int(ours.all_reduce(rank)), to_mpi4py(ours).allgather(rank)]
+    with MPICommExecutor() as pool:
+        found += [pool and list(pool.map(pow, range(9), [2] * 9))]
+    print(json.dumps(found))
+"""
+
+
+@pytest.mark.launches_mpi
+def test_a_tour_of_mpi4py_gives_what_it_gives_on_mpi(tmp_path):
+    emulated = answers(launch(tmp_path, TOUR, n=4))
+    assert emulated[0][-1] == [n * n for n in range(9)]
+    assert emulated == answers(launch(tmp_path, TOUR, "--backend", "mpi", n=4))
+
+
+def test_a_program_that_needs_buffering_fails_until_that_is_allowed(tmp_path):
+    source = "comm.send(rank, 1 - rank)\nprint(comm.recv())"
+    done = launch(tmp_path, source, n=2)
+    assert done.returncode == 1
+    assert "ranks 0 and 1 wait for each other" in done.stderr
+    assert "send(object, dest=0, tag=0)  job.py:2" in done.stderr
+    assert "--waive buffering" in done.stderr
+    assert answers(launch(tmp_path, source, "--waive", "buffering", n=2)) == [1, 0]
+
+
+def test_a_search_shows_the_failed_run_and_its_token_replays_it(tmp_path):
+    source = """
+        if rank:
+            comm.send(rank, 0)
+        else:
+            print(order := [comm.recv(), comm.recv()])
+            assert order == [1, 2]
+    """
+    once = launch(tmp_path, source)
+    assert once.returncode == 0
+    assert "may differ on MPI; --explore" in once.stderr
+    done = launch(tmp_path, source, "--explore")
+    assert (done.returncode, done.stdout) == (1, "[rank 0] [1, 2]\n[rank 0] [2, 1]\n")
+    assert has_row(done.stderr, "rank 0", "took rank 2, not rank 1", "job.py:5")
+    again = launch(tmp_path, source, "--replay", done.stderr.split()[-1])
+    assert (again.returncode, again.stdout) == (1, "[rank 0] [2, 1]\n")
+
+
+def test_a_search_waits_for_a_sender_that_is_asleep(tmp_path):
+    source = "import time; time.sleep(0.3 * (rank == 2))\n"
+    source += "comm.send(0, 0) if rank else (comm.recv(), comm.recv())"
+    assert "all 4 explored" in launch(tmp_path, source, "--explore").stderr
+
+
+def test_a_small_send_at_exit_to_a_rank_that_has_left_is_a_warning(tmp_path):
+    source = "import atexit\nif rank == 0: atexit.register(lambda: comm.send(bytes({}), 1))"
+    done = launch(tmp_path, source.format(10))
+    assert done.returncode == 0
+    assert "an atexit handler sent to rank 1, which had left" in done.stderr
+    assert "DeadlockError" in launch(tmp_path, source.format(100_000)).stderr
+
+
+def test_abort_ends_the_job_with_its_code_even_if_caught(tmp_path):
+    done = launch(
+        tmp_path, "try: rank == 1 and comm.Abort(7)\nexcept BaseException: pass\ncomm.recv()"
+    )
+    assert done.returncode == 7
+    assert "rank 1 called Abort(7) at job.py:2" in done.stderr
+
+
+def test_what_is_not_served_is_refused_by_name(tmp_path):
+    source = """
+        for attempt in ["MPI.Win.Create(None)", "MPI.File.Open(comm, 'x')", "comm.Spawn('x')",
+                        "comm.py2f()", "comm.handle", "MPI._addressof(comm)"]:
+            try: eval(attempt)
+            except NotImplementedError as error: print(error)
+    """
+    lines = launch(tmp_path, source, n=1).stdout.splitlines()
+    names = ["Win.Create", "File.Open", "Spawn", "py2f", "handle", "_addressof"]
+    assert all(f"{name} needs" in line for name, line in zip(names, lines, strict=True))
+
+
+def test_a_trace_has_the_calls_and_their_bytes(tmp_path):
+    source = """
+        comm.Allgather(np.zeros(2), np.zeros(6))
+        if rank < 2: comm.Recv(np.zeros(9)) if rank else comm.Send(np.zeros(5), 1, 7)
+        comm.Iallreduce(MPI.IN_PLACE, np.zeros(3)).Wait(), comm.Dup().bcast(1), comm.barrier()
+    """
+    assert launch(tmp_path, source, "--trace", "t.json").returncode == 0
+    events = json.loads((tmp_path / "t.json").read_text())["traceEvents"]
+    calls = {e["args"]["kind"]: e["args"] for e in events if e.get("cat") == "call"}
+    assert calls["all_gather"]["received_bytes"] == 32
+    assert [calls["recv"][key] for key in ("src", "tag", "received_bytes")] == [0, 7, 40]
+    assert calls["send"]["call"] == "Send(5 MPI_DOUBLE, dest=1, tag=7)"
+    summary = run_to_end([sys.executable, "-m", "fakehccl", "trace", "t.json"], cwd=tmp_path)
+    assert "job.py:3" in summary.stdout
+
+
+def test_mpi_calls_order_the_use_of_files(tmp_path):
+    source = "if rank == 0: np.save('w.npy', [1])\n{}\nif rank == 1: np.load('w.npy')"
+    calls = "comm.bcast(1)", "comm.Barrier()", "comm.recv(source=0) if rank else comm.send(1, 1)"
+    for call in calls:
+        assert launch(tmp_path, source.format(call), n=2).returncode == 0
+    assert "RaceError" in launch(tmp_path, source.format("comm.bcast(1, root=1)"), n=2).stderr
+
+
+def python(folder, source):
+    (folder / "main.py").write_text(textwrap.dedent(source))
+    done = run_to_end([sys.executable, "main.py"], cwd=folder)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.mark.launches_mpi
+def test_the_real_mpi4py_is_swapped_for_a_run_and_comes_back(tmp_path):
+    source = """
+        import collectives, fakehccl
+        def first(comm):
+            from mpi4py.util import pkl5
+            from mpi4py import MPI
+            return pkl5.Intracomm(MPI.COMM_WORLD).bcast(comm.rank)
+        assert fakehccl.run(first, 2, engine="thread") == [0, 0]
+
+        assert collectives.init("mpi").all_reduce(5) == 5
+        from mpi4py import MPI
+        from mpi4py.MPI import SUM
+        from mpi4py.util import pkl5
+        class Solver:
+            def __init__(self): self.comm = MPI.COMM_WORLD
+        solver = Solver()
+        def program(_, default=MPI.COMM_WORLD):
+            return pkl5.Intracomm(default).size, solver.comm.allreduce(1, SUM), MPI.get_vendor()[0]
+        for engine in ("thread", None, "greenlet"):
+            assert fakehccl.run(program, 3, engine=engine) == [(3, 3, "fakehccl")] * 3
+            assert program(None)[:2] == (1, 1) and program(None)[2] != "fakehccl"
+        assert collectives.init("mpi").all_reduce(5) == 5
+
+        import early
+        try: fakehccl.run(program, 2)
+        except collectives.UnsupportedError as error: print(error)
+    """
+    (tmp_path / "early.py").write_text("from mpi4py import MPI\nRANK = MPI.COMM_WORLD.Get_rank()")
+    assert "early.py:2 read MPI's rank or size as it was imported" in python(tmp_path, source)
+
+
+def test_a_program_without_mpi4py_loads_none_of_the_stand_in(tmp_path):
+    source = """
+        import sys, fakehccl
+        def loaded(comm=None):
+            parts = ("mpi4py", "fakehccl.adapters.mpi4py.", "fakehccl.runtime.mpi")
+            return [name for name in sys.modules if name.startswith(parts)]
+        print(fakehccl.run(loaded, 1), fakehccl.run(loaded, 1, engine="process"), loaded())
+    """
+    assert python(tmp_path, source) == "[[]] [[]] []\n"
