@@ -1,15 +1,15 @@
 """Turns one of torch's calls into a non-blocking call of a Communicator."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
 from typing import Any
 
 import torch
 
 from collectives._calls.hooks import on_host
-from collectives.adapters.torch import machine, private
+from collectives.adapters.torch import machine
 from collectives.adapters.torch.pending import Pending, Posted, Route, Work
+from collectives.adapters.torch.profiling import profiled
 from collectives.adapters.torch.reductions import Reduction, choose_reduction, name_of, sum_sparse
 from collectives.adapters.torch.tensors import Landing, joined, view
 from collectives.communicator import Communicator
@@ -42,7 +42,7 @@ class Poster:
         tensors = [*reads, *writes]
         backend = machine.backend_for(self.backend, tensors[0] if tensors else None)
         self.posted += 1
-        with on_host(backend == "gloo"), _profiled(backend, kind, reads or writes):
+        with on_host(backend == "gloo"), profiled(backend, kind, reads or writes):
             if kind == "all_reduce" and backend == "gloo" and reads[0].is_sparse:
                 return self._sum_sparse(reads[0], options["op"])
             return self._post(backend, kind, reads, writes, parts, options)
@@ -93,11 +93,3 @@ class Poster:
                 raise UnsupportedError("gloo reduces sparse tensors only by SUM; pass a dense one")
         sum_sparse(self.comm, tensor)
         return Work(self.pending, [], [tensor])
-
-
-def _profiled(backend: str, kind: str, tensors: Tensors) -> AbstractContextManager[object]:
-    """The event that torch's backends give the profiler for a call."""
-    if not private.is_profiling():
-        return nullcontext()
-    event: AbstractContextManager[object] = private.profiler_event(f"{backend}:{kind}", [*tensors])
-    return event

@@ -13,8 +13,10 @@ from torch.distributed import ReduceOp
 from collectives.adapters.torch import machine
 from collectives.adapters.torch.calls import Poster, Tensors
 from collectives.adapters.torch.errors import BackendDeadlockError, timing_out
+from collectives.adapters.torch.monitoring import monitored_barrier
 from collectives.adapters.torch.pending import Work
 from collectives.adapters.torch.private import GroupHooks, Store, never_compiled
+from collectives.adapters.torch.profiling import profiled
 from collectives.communicator import Communicator
 from collectives.errors import UnsupportedError
 
@@ -106,7 +108,8 @@ class ProcessGroup(GroupHooks, _Base):  # type: ignore[misc]
 
     @never_compiled
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = ReduceOp.SUM) -> Work:
-        return self._together([self.allreduce(tensor, opts) for tensor in tensors])
+        with profiled(self.name(), "all_reduce", tensors):
+            return self._together([self.allreduce(tensor, opts) for tensor in tensors])
 
     @never_compiled
     def reduce(self, tensors: Any, opts: Any, op: Any = ReduceOp.SUM) -> Work:
@@ -133,7 +136,8 @@ class ProcessGroup(GroupHooks, _Base):  # type: ignore[misc]
         self, outputs: list[Tensors], inputs: Tensors, opts: Any = None
     ) -> Work:
         pairs = zip(zip(*outputs, strict=True), inputs, strict=True)
-        return self._together([self.allgather(*pair) for pair in pairs])
+        with profiled(self.name(), "all_gather", inputs):
+            return self._together([self.allgather(*pair) for pair in pairs])
 
     @never_compiled
     def all_gather_single_coalesced(
@@ -202,9 +206,9 @@ class ProcessGroup(GroupHooks, _Base):  # type: ignore[misc]
 
     @never_compiled
     def monitored_barrier(self, timeout: timedelta | int, wait_all_ranks: bool = False) -> None:
-        """Any barrier of ours names all the absent ranks."""
         limit = timeout if isinstance(timeout, timedelta) else timedelta(milliseconds=timeout)
-        self.barrier().wait(limit)
+        place = self._store, self.comm.rank, self.comm.size
+        monitored_barrier(self.barrier().wait, *place, limit, names_all=wait_all_ranks)
 
     @never_compiled
     def send(self, tensors: Tensors, dst: int, tag: int) -> Work:

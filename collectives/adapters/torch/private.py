@@ -94,7 +94,8 @@ _is_profiler_enabled = Name("torch", "_C._autograd._profiler_enabled")
 _disable_dynamo = Name("torch", "_disable_dynamo")
 _awaited_type = Name("torch.distributed._functional_collectives", "AsyncCollectiveTensor")
 _plain_dispatch = Name("torch", "Tensor.__torch_dispatch__")
-profiler_event = Name("torch", "_C._profiler._RecordFunctionFast")
+_begin_event = Name("torch.autograd", "_record_function_with_args_enter")
+_end_event_with = Name("torch", "ops.profiler._call_end_callbacks_on_jit_fut._RecordFunction")
 groups = Name(_C10D, "_pg_map")
 _configs = Name(_C10D, "_world.pg_backend_config")
 call_after_backward = Name("torch.autograd", "Variable._execution_engine.queue_callback")
@@ -121,6 +122,12 @@ def dispatch_further(operator: Any, keys: Any, *args: Any) -> Any:
 
 def is_profiling() -> bool:
     return bool(_is_profiler_enabled())
+
+
+def begin_profiler_event(name: str, tensors: Any, until: Any) -> Any:
+    """It ends when the future `until` does, and the future that this gives ends after that."""
+    with without_overrides():
+        return _end_event_with(_begin_event(name, *tensors), until)
 
 
 def give_nccl_a_version() -> None:
