@@ -94,4 +94,4 @@ def test_an_installed_copy_works_with_no_mpi(origin, request, source, venv, tmp_
     ):
         done = run_to_end(asking_for_mpi, **options)
         assert done.returncode != 0
-        assert "pip install mpich" in done.stderr.splitlines()[-1]
+        assert "with its `mpich` extra" in done.stderr.splitlines()[-1]

@@ -66,7 +66,7 @@ def run_on_processes(
             with one_compute_thread():
                 pickled, template = None, Template.fork(rank)
             stack.callback(template.close)
-        job = _Job(settings, stack, template, is_reused=bool(unforkable))
+        job = _FunctionJob(settings, stack, template, is_reused=bool(unforkable))
         results = job.run(pickled)
         if PostMortem.is_wanted and results.failures:
             PostMortem.keep(job, results, stack.pop_all())
@@ -119,7 +119,7 @@ class _Relay:
         """The caller may want to go on with the line."""
 
 
-class _Job(RankGroup):
+class _FunctionJob(RankGroup):
     def __init__(
         self, settings: Settings, stack: ExitStack, template: Template, *, is_reused: bool
     ) -> None:
@@ -226,10 +226,10 @@ class PostMortem:
     is_wanted: ClassVar[bool] = False
     uncaptured: ClassVar[Callable[[], AbstractContextManager[object]]] = nullcontext
     """In this block the standard descriptors are the terminal's."""
-    _kept: ClassVar[list[tuple[_Job, Results, ExitStack]]] = []
+    _kept: ClassVar[list[tuple[_FunctionJob, Results, ExitStack]]] = []
 
     @classmethod
-    def keep(cls, job: _Job, results: Results, stack: ExitStack) -> None:
+    def keep(cls, job: _FunctionJob, results: Results, stack: ExitStack) -> None:
         cls._kept.append((job, results, stack))
 
     @classmethod

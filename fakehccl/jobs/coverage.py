@@ -19,7 +19,7 @@ def current_options() -> Options | None:
     return {name: measuring.get_option(f"run:{name}") for name in _OPTIONS}
 
 
-class Measurement:
+class RankCoverage:
     """A rank's own, in memory: processes must not write to one data file."""
 
     def __init__(self, options: Options) -> None:

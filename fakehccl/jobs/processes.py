@@ -20,7 +20,7 @@ _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _SECONDS_TO_TIDY = 0.5
 
-_REMOVE_AT_END_OF_INPUT = 'trap "" HUP INT TERM; cd /; read -r line; rm -rf -- "$0"'
+_REMOVE_AT_END_OF_INPUT = 'trap "" HUP INT TERM; cd /; read -r line; command -p rm -rf -- "$0"'
 
 
 def stopping_signals() -> list[signal.Signals]:

@@ -50,8 +50,8 @@ def run_emulated(options: LaunchOptions) -> int:
 
 def _run(launch: Launch, folder: str) -> int:
     with ExitStack() as stack:
-        job = _Job(launch, stack)
-        return _ScriptAlone(job).run() if launch.options.size is None else job.run_script(folder)
+        job = _EmulatedJob(launch, stack)
+        return _LoneScriptJob(job).run() if launch.options.size is None else job.run_script(folder)
 
 
 def check_size(size: int) -> None:
@@ -62,7 +62,7 @@ def check_size(size: int) -> None:
         )
 
 
-class _Job:
+class _EmulatedJob:
     def __init__(self, launch: Launch, stack: ExitStack) -> None:
         self.launch, self.stack = launch, stack
         self.options, self.supervisor = launch.options, launch.supervisor
@@ -167,10 +167,10 @@ def _hashing(seed: str) -> dict[str, str]:
     return {"PYTHONHASHSEED": seed}
 
 
-class _ScriptAlone:
+class _LoneScriptJob:
     """Without `-n`: watches the one process, and starts the ranks that it asks for."""
 
-    def __init__(self, job: _Job) -> None:
+    def __init__(self, job: _EmulatedJob) -> None:
         self._job, self._supervisor = job, job.supervisor
         self._child = Child(job.supervisor, self._hear)
         job.stack.callback(self._child.close)

@@ -20,7 +20,7 @@ __tracebackhide__ = True
 
 
 def run_on_ranks(
-    item: pytest.Function, job: marker.Job, make_runner: Callable[[pytest.Function, Any], Any]
+    item: pytest.Function, job: marker.RankSpec, make_runner: Callable[[pytest.Function, Any], Any]
 ) -> None:
     per_rank = [value for value in item.funcargs.values() if isinstance(value, PerRank)]
     body = Body(_run_case, (item.instance,), {}, item.instance, per_rank)

@@ -12,7 +12,7 @@ from fakehccl.pytest_plugin import hypothesis, options
 from fakehccl.pytest_plugin.body import Body
 from fakehccl.pytest_plugin.globals import Globals, UserModules
 from fakehccl.pytest_plugin.isolation import Patches, Streams, UnreadOutput, mocks_entered_once
-from fakehccl.pytest_plugin.marker import Job
+from fakehccl.pytest_plugin.marker import RankSpec
 from fakehccl.runtime.engines.swap import ProcessState, WarningFilters
 
 __tracebackhide__ = True
@@ -21,7 +21,7 @@ _USER_MODULES = pytest.StashKey[UserModules]()
 
 
 class EmulatedRunner:
-    def __init__(self, item: pytest.Function, job: Job) -> None:
+    def __init__(self, item: pytest.Function, job: RankSpec) -> None:
         self._item = item
         self._job = job
 

@@ -16,7 +16,7 @@ from fakehccl.pytest_plugin.body import Body
 from fakehccl.pytest_plugin.emulated import EmulatedRunner
 from fakehccl.pytest_plugin.fixtures import PerRank
 from fakehccl.pytest_plugin.hypothesis import Property
-from fakehccl.pytest_plugin.marker import Job, is_marked, is_unittest_case, job_of, seed_of
+from fakehccl.pytest_plugin.marker import RankSpec, is_marked, is_unittest_case, job_of, seed_of
 from fakehccl.pytest_plugin.sections import add_section
 from fakehccl.runtime.compute_threads import one_compute_thread
 
@@ -31,7 +31,7 @@ class Runner(Protocol):
     def run_property(self, test: Property) -> None: ...
 
 
-MakeRunner = Callable[[pytest.Function, Job], Runner]
+MakeRunner = Callable[[pytest.Function, RankSpec], Runner]
 RUNNER = pytest.StashKey[MakeRunner]()
 
 

@@ -21,7 +21,7 @@ LAST_SEED = pytest.StashKey[int | None]()
 """Of a test that runs its seeds in a loop."""
 
 
-class Job(NamedTuple):
+class RankSpec(NamedTuple):
     """How one test is to run."""
 
     size: int
@@ -66,7 +66,7 @@ def _marks_of_cases(metafunc: pytest.Metafunc) -> Iterator[Any]:
                     yield from case.marks
 
 
-def job_of(item: pytest.Item) -> Job | None:
+def job_of(item: pytest.Item) -> RankSpec | None:
     """None for a test without the marker. A test that cannot run on ranks fails here."""
     mark = item.get_closest_marker(NAME)
     if mark is None:
@@ -87,7 +87,7 @@ def job_of(item: pytest.Item) -> Job | None:
             f"has the counts {counts}, but where single cases are marked, each takes one count",
         )
     device = mark.kwargs.get("device", options.device(item.config))
-    return Job(
+    return RankSpec(
         size=counts[0],
         seed=seed_of(item),
         engine=_engine(item, device) if (engine := mark.kwargs.get("engine")) is None else engine,

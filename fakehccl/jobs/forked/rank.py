@@ -121,7 +121,7 @@ def become_rank(order: Order, descriptors: Sequence[int], inherited: Program | N
         signal.signal(UNWIND, signal.default_int_handler)
         faulthandler.enable(2)
         _adopt_surroundings(order)
-        measurement = order.coverage and coverage.Measurement(order.coverage)
+        measurement = order.coverage and coverage.RankCoverage(order.coverage)
         host.run(lambda: (inherited or pickle.loads(order.program or b""))(host))
         _exit_python(host)
         if measurement:

@@ -19,7 +19,7 @@ from fakehccl.hccl.state import place
 from fakehccl.jobs.outcome import Blame, Failure, choose
 from fakehccl.pytest_plugin import hypothesis
 from fakehccl.pytest_plugin.body import Body
-from fakehccl.pytest_plugin.marker import Job
+from fakehccl.pytest_plugin.marker import RankSpec
 from fakehccl.pytest_plugin.mpi.processes import Processes
 from fakehccl.pytest_plugin.mpi.reports import note_time, time_of
 from fakehccl.runtime.compute_threads import one_compute_thread
@@ -39,7 +39,7 @@ class _SearchEnded(NamedTuple):
 class MpiRunner:
     """Every process makes one of these for the test, even a process that it leaves idle."""
 
-    def __init__(self, processes: Processes, item: pytest.Function, job: Job) -> None:
+    def __init__(self, processes: Processes, item: pytest.Function, job: RankSpec) -> None:
         self._processes = processes
         self._cluster = Cluster.describe(job.size, None, job.chip, job.waived)
         self._serves_frameworks = job.engine == "process"

@@ -124,7 +124,7 @@ class PythonRandom(ProcessState):
         self._memory.raw, self._generator.gauss_next = saved
 
 
-class _NumpyGenerator(NamedTuple):
+class _NumpyState(NamedTuple):
     bits: np.random.BitGenerator
     state: Any
     raw: bytes | None
@@ -139,17 +139,17 @@ class NumpyRandom(ProcessState):
         size = 625 * 4 if type(bits) is np.random.MT19937 else 0  # 624 words and a position
         self._memory = (ctypes.c_char * size).from_address(bits.ctypes.state_address)
 
-    def capture(self, installed: _NumpyGenerator | None) -> _NumpyGenerator:
+    def capture(self, installed: _NumpyState | None) -> _NumpyState:
         bits = mtrand.get_bit_generator()
         raw = self._memory.raw if bits is self._bits else None
         if installed is None or not raw or raw != installed.raw:
             state = np.random.get_state(legacy=False)
             # A cached Gaussian is part of the state, but not of the generator's memory.
-            installed = _NumpyGenerator(bits, state, None if state["has_gauss"] else raw)
+            installed = _NumpyState(bits, state, None if state["has_gauss"] else raw)
         self._current = installed
         return installed
 
-    def install(self, saved: _NumpyGenerator) -> None:
+    def install(self, saved: _NumpyState) -> None:
         if saved.raw and self._current.raw:
             self._memory.raw = saved.raw
             return

@@ -32,7 +32,7 @@ _WITH_CALL = frozenset({"run", "start", "start_unanswered", "refuse", "split", "
 Request = tuple[Any, ...]
 
 
-class Processes(Protocol):
+class RankProcesses(Protocol):
     """The ranks' processes, as the engine needs them."""
 
     def memory(self, rank: int) -> SharedMemory: ...
@@ -82,7 +82,7 @@ class _Peer:
 
 
 class ProcessEngine(GreenletEngine):
-    def __init__(self, processes: Processes, size: int, seed: int | None) -> None:
+    def __init__(self, processes: RankProcesses, size: int, seed: int | None) -> None:
         self.world = world = World(size, self, seed)
         self._processes = processes
         self._peers = [_Peer(Proxy(world, rank, processes.memory(rank))) for rank in range(size)]
