@@ -147,6 +147,10 @@ class Channel:
                     owner.leave(self, post.rank, failure)
                     raise
 
+    def senders_to(self, rank: int, tag: int) -> list[int]:
+        """The members whose sends with `tag` wait for `rank`, oldest first."""
+        return [peer for peer, *rest in self._mail.get(rank, ()) if rest == ["send", tag]]
+
     def refuse(self, rank: int, call: Call) -> None:
         meeting = self._take_turn(rank)
         meeting.refusals[rank] = call

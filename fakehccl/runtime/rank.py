@@ -30,6 +30,8 @@ class Rank:
         self.has_returned = False
         self.error: BaseException | None = None
         self.failure: Failed | None = None
+        self.hold_receive: Callable[[Post], object] | None = None
+        """If set, it gets a non-blocking receive in place of the channel."""
         self._world = world
         self._waits = waits
         self._scheduler = waits.scheduler
@@ -47,7 +49,10 @@ class Rank:
     def start(self, channel: Channel, rank: int, call: Call, data: Any, out: Any) -> Post:
         post = self._prepare(self._caller(), channel, rank, call, data, out)
         self._unwaited[post] = None
-        channel.post(post)
+        if self.hold_receive is not None and call.src is not None:
+            self.hold_receive(post)
+        else:
+            channel.post(post)
         return post
 
     def run(self, channel: Channel, rank: int, call: Call, data: Any, out: Any) -> Post:

@@ -126,14 +126,20 @@ class Waits:
         return ((task, posts[task]) for task in sorted(posts) if not posts[task].is_done)
 
     def _wake_satisfied(self) -> bool:
+        ready, before = self.scheduler.ready, len(self.scheduler.ready)
         while True:
             satisfied = [task for task, waited in self._conditions.items() if waited.holds()]
-            if satisfied or self.service is None or not self.service.advance():
+            if (
+                satisfied
+                or len(ready) > before
+                or self.service is None
+                or not self.service.advance()
+            ):
                 break
         for task in satisfied:
             del self._conditions[task]
             self.scheduler.wake(task)
-        return bool(satisfied)
+        return len(ready) > before
 
     def _declare_deadlock(self) -> None:
         self.idle_polls = 0

@@ -134,7 +134,6 @@ def sharded():
 
 
 REFUSALS = {
-    "any source": lambda: dist.recv(torch.ones(2)),
     "sparse tensors": lambda: dist.broadcast(torch.eye(2).to_sparse(), 0),
     "BXOR does not take": lambda: dist.all_reduce(torch.ones(2), dist.ReduceOp.BXOR),
     "only CPU tensors.* meta": lambda: dist.broadcast(torch.ones(2, device="meta"), 0),

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.distributed import ReduceOp
 
 from collectives.adapters.torch import machine
+from collectives.adapters.torch.any_source import receive_from_any
 from collectives.adapters.torch.calls import Poster, Tensors
 from collectives.adapters.torch.errors import BackendDeadlockError, timing_out
 from collectives.adapters.torch.monitoring import monitored_barrier
@@ -18,7 +19,6 @@ from collectives.adapters.torch.pending import Work
 from collectives.adapters.torch.private import GroupHooks, Store, never_compiled
 from collectives.adapters.torch.profiling import profiled
 from collectives.communicator import Communicator
-from collectives.errors import UnsupportedError
 
 __tracebackhide__ = True
 
@@ -219,9 +219,8 @@ class ProcessGroup(GroupHooks, _Base):  # type: ignore[misc]
         return self._post("recv", [], tensors, src=src, tag=tag)
 
     def recv_anysource(self, tensors: Tensors, tag: int) -> Work:
-        raise UnsupportedError(
-            "a receive from any source is not served, as its result depends on timing; pass src="
-        )
+        backend = machine.backend_for(self.backend, tensors[0])
+        return receive_from_any(self.comm, backend, lambda src: self.recv(tensors, src, tag))
 
     def begin_batch(self) -> None:
         self._batch = []

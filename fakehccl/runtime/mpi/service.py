@@ -19,8 +19,10 @@ from collectives._diagnostics.deadlock import (
     peer_lost_error,
 )
 from collectives.errors import CollectiveError, DeadlockError, LeakError
+from fakehccl.runtime.matching import Post
 from fakehccl.runtime.mpi import reports
 from fakehccl.runtime.mpi.choices import Choice, Key, Plan, current_plan
+from fakehccl.runtime.mpi.held import HeldReceive
 from fakehccl.runtime.mpi.mail import SENT, Mail, accepts
 from fakehccl.runtime.mpi.meetings import Meetings
 from fakehccl.runtime.mpi.protocol import (
@@ -71,6 +73,8 @@ class Service:
         self._warnings: list[str] = []
         self._waiting: dict[_Wait, None] = {}
         self._freed: dict[tuple[int, int], Operation] = {}
+        self._sources: dict[Key, int] = {}
+        self._held: dict[Key, HeldReceive] = {}
         self._finished: set[int] = set()
         self._last_calls: dict[int, Label] = {}
         self._requests = self._idle_polls = 0
@@ -175,6 +179,20 @@ class Service:
             del self._freed[rank, number]
         return found
 
+    def hold_next_receive(self, rank: int, is_on: bool) -> int:
+        """Make the rank's next `Communicator` receive one from any source, and give its number."""
+        key = self._next_key(rank, "receive")
+        self._counts[key[:2]] += is_on
+
+        def hold(post: Post) -> None:
+            self._held[key] = HeldReceive(key, post)
+
+        self.ranks[rank].hold_receive = hold if is_on else None
+        return key[2]
+
+    def source_of(self, rank: int, number: int) -> int | None:
+        return self._sources.get((rank, "receive", number))
+
     def extend(self, rank: int, extension: Callable[..., Any], *arguments: Any) -> Any:
         """Run a function beside the service, as the pytest plugin does between tests."""
         return extension(self, rank, *arguments)
@@ -191,7 +209,7 @@ class Service:
 
     def advance(self) -> bool:
         """No wait is over. Make one choice, or else end the polls. False if that is no help."""
-        if not self._waiting:
+        if not self._waiting and not self._held:
             return False
         if self._choose() or self._fail_hopeless():
             self._idle_polls = 0
@@ -290,7 +308,10 @@ class Service:
     def _next_key(self, rank: int, kind: str) -> Key:
         return rank, kind, self._counts[rank, kind]
 
-    def _open_choices(self) -> Iterator[tuple[Key, list[int], Operation | _Wait]]:
+    def _open_choices(self) -> Iterator[tuple[Key, list[int], Operation | _Wait | HeldReceive]]:
+        for key, held in sorted(self._held.items()):
+            if not held.post.is_done:
+                yield key, held.senders(), held
         for receive in sorted(self._mail.wildcards, key=lambda each: each.rank):
             key = receive.key or self._next_key(receive.rank, "probe")
             yield key, list(self._mail.candidates(receive)[0]), receive
@@ -312,6 +333,13 @@ class Service:
         key, options, subject = found
         if key[1] != "receive":
             self._counts[key[:2]] += 1
+        if isinstance(subject, HeldReceive):
+            choice = plan.choose(key, subject.row, options)
+            # What follows from what is not tracked through Communicator calls, so ask the search.
+            peers = len(subject.post.channel.world_ranks) - 1
+            choice.has_late_option = plan.is_searching and len(options) < peers
+            self._sources[key] = self._held.pop(key).release(choice.taken)
+            return True
         if isinstance(subject, Operation):
             messages, is_held_up = self._mail.candidates(subject)
             choice = plan.choose(key, subject.row, options)
