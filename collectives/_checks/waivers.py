@@ -11,6 +11,7 @@ CHECKS = (
     "globals",
     "groups",
     "rank-table",
+    "requests",
     "streams",
     "tags",
 )

@@ -4,6 +4,7 @@ import importlib
 import importlib.util
 import os
 import sys
+import traceback
 from contextlib import ExitStack
 
 from collectives._diagnostics.callsite import hide_packages
@@ -16,8 +17,6 @@ from fakehccl.adapters.registry import ADAPTERS, Adapter, Host, hidden_packages
 __tracebackhide__ = True
 
 hide_packages(*hidden_packages())
-
-_NO_RANKS = "without -n, mpi4py is the real one and its world has one rank; give -n to emulate more"
 
 
 def serve_frameworks(host: Host, seed: int | None = None) -> ExitStack:
@@ -36,9 +35,16 @@ def serve_frameworks(host: Host, seed: int | None = None) -> ExitStack:
         if getattr(current_world(), "name", "mpi") != "mpi":
             stack.enter_context(emulating_mpi4py(is_fork=True))
         elif host.backend != "mpi":
-            stack.enter_context(after_import(["mpi4py"], lambda name: host.say(_NO_RANKS)))
+            stack.enter_context(after_import(["mpi4py"], lambda name: _say_no_ranks(host)))
         stack.enter_context(for_each_framework(serve))
         return stack.pop_all()
+
+
+def _say_no_ranks(host: Host) -> None:
+    """Unless a library such as Lightning is only looking for MPI."""
+    modules = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(None))
+    if {name.partition(".")[0] for name in modules}.isdisjoint(hidden_packages()):
+        host.say("without -n, mpi4py is the real one, with a world of one rank; give -n for more")
 
 
 def _set_variables(stack: ExitStack) -> None:

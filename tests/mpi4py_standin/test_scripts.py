@@ -146,6 +146,24 @@ def test_mpi_calls_order_the_use_of_files(tmp_path):
     assert "RaceError" in launch(tmp_path, source.format("comm.bcast(1, root=1)"), n=2).stderr
 
 
+def test_a_script_without_ranks_is_told_that_its_world_has_one(tmp_path):
+    write(tmp_path, "", prelude="import mpi4py")
+    assert "a world of one rank; give -n" in run(tmp_path, "job.py").stderr
+
+
+def test_an_error_names_the_users_line_and_not_a_librarys(tmp_path):
+    write(tmp_path, "def sync(comm): comm.barrier()", "site-packages/library.py", prelude="")
+    source = "import sys; sys.path.append('site-packages'); import library\n"
+    done = launch(tmp_path, source + "if rank: library.sync(comm)", n=2)
+    assert "Barrier(), waiting for rank 0  job.py:3" in done.stderr
+
+
+def test_a_dropped_request_fails_until_that_is_allowed(tmp_path):
+    source = "print(comm.recv()) if rank else comm.isend(7, 1)"
+    assert "--waive requests" in launch(tmp_path, source, n=2).stderr
+    assert answers(launch(tmp_path, source, "--waive", "requests", n=2)) == [7]
+
+
 def python(folder, source):
     (folder / "main.py").write_text(textwrap.dedent(source))
     done = run_to_end([sys.executable, "main.py"], cwd=folder)
@@ -173,7 +191,8 @@ def test_the_real_mpi4py_is_swapped_for_a_run_and_comes_back(tmp_path):
         def program(_, default=MPI.COMM_WORLD):
             return pkl5.Intracomm(default).size, solver.comm.allreduce(1, SUM), MPI.get_vendor()[0]
         for engine in ("thread", None, "greenlet"):
-            assert fakehccl.run(program, 3, engine=engine) == [(3, 3, "fakehccl")] * 3
+            found = fakehccl.run(program, 3, engine=engine)
+            assert found == [(3, 3, "fakehccl")] * 3, (engine, found)
             assert program(None)[:2] == (1, 1) and program(None)[2] != "fakehccl"
         assert collectives.init("mpi").all_reduce(5) == 5
 

@@ -18,7 +18,7 @@ from contextlib import ExitStack, contextmanager
 from types import CellType, FunctionType, ModuleType
 from typing import Any
 
-from collectives._diagnostics.callsite import format_site
+from collectives._diagnostics.callsite import Site
 from fakehccl.adapters.imports import after_import
 from fakehccl.adapters.mpi4py import session
 from fakehccl.adapters.mpi4py.errors import refuse, refusing
@@ -38,7 +38,7 @@ class _Uses:
         self.seen: dict[str, ModuleType] = {}
         self.globals: list[tuple[dict[str, Any], str]] = []
         self.holders: list[Any] = []
-        self.stale: list[str] = []
+        self.stale: list[Site] = []
         self.references: list[int] = []
 
 
@@ -78,19 +78,21 @@ def find_uses(real: ModuleType) -> None:
             _look_in(vars(module), real)
     targets = real, real.COMM_WORLD, real.COMM_SELF
     if _uses.references != list(map(sys.getrefcount, targets)):
-        holders = [each for each in gc.get_referrers(*targets) if each is not targets]
-        _uses.holders = [each for each in holders if _can_rebind(each)]
-        _uses.holders += [  # the collector does not track a tuple of defaults
-            each
-            for each in gc.get_objects()
-            if type(each) is FunctionType
-            and any(
-                type(value) is real.Intracomm
-                for value in (*(each.__defaults__ or ()), *(each.__kwdefaults__ or {}).values())
-            )
-        ]
-        del holders
+        _uses.holders = _find_holders(real, targets)
         _uses.references = list(map(sys.getrefcount, targets))
+
+
+def _find_holders(real: ModuleType, targets: tuple[object, ...]) -> list[Any]:
+    holders = [each for each in gc.get_referrers(*targets) if _can_rebind(each)]
+    # The collector tracks no dict or tuple that holds only handles and plain values.
+    tracked = gc.get_objects()
+    for found in gc.get_referents(*tracked):
+        if type(found) is dict and not gc.is_tracked(found):
+            holders += [found] * (real.Intracomm in map(type, found.values()))
+    for found in tracked:
+        if type(found) is FunctionType and found.__defaults__:
+            holders += [found] * (real.Intracomm in map(type, found.__defaults__))
+    return holders
 
 
 def _can_rebind(holder: Any) -> bool:
@@ -106,7 +108,7 @@ def _look_in(names: dict[str, Any], real: ModuleType) -> None:
     _uses.globals += [(names, key) for key in found if key not in known]
     file = names.get("__file__") or ""
     if found and not known and (line := _line_that_reads_rank(file, names, real)):
-        _uses.stale.append(format_site((file, line)))
+        _uses.stale.append((file, line))
 
 
 def _line_that_reads_rank(file: str, names: dict[str, Any], real: ModuleType) -> int | None:
@@ -138,7 +140,8 @@ def forgetting_imports() -> Iterator[None]:
         with after_import(["h5py", "petsc4py"], _refuse_c_handles):
             yield
     finally:
-        _take_modules()
+        if sys.modules.get("mpi4py.MPI") is stand_in():  # or else the real ones are back already
+            _take_modules()
 
 
 def _refuse_c_handles(package: str) -> None:
@@ -185,7 +188,6 @@ def _rebind_in(undo: ExitStack, holder: Any, swaps: dict[int, Any]) -> None:
     elif type(holder) is FunctionType:
         defaults = tuple(swaps.get(id(value), value) for value in holder.__defaults__ or ())
         attributes = {"__defaults__": defaults or None}
-        _rebind_in(undo, holder.__kwdefaults__ or {}, swaps)
     else:
         attributes, names = {}, holder if type(holder) is dict else vars(holder)
         for key in [key for key, value in names.items() if id(value) in swaps]:

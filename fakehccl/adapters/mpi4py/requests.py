@@ -6,7 +6,6 @@ import array
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
-from collectives._diagnostics.callsite import call_site
 from fakehccl.adapters.mpi4py import session
 from fakehccl.adapters.mpi4py.constants import ANY_SOURCE, ANY_TAG, PROC_NULL, UNDEFINED
 from fakehccl.adapters.mpi4py.data.datatypes import Datatype
@@ -14,6 +13,7 @@ from fakehccl.adapters.mpi4py.data.predefined import BYTE
 from fakehccl.adapters.mpi4py.errors import fail, refusing
 from fakehccl.adapters.mpi4py.handles import Handle, State
 from fakehccl.adapters.mpi4py.session import Transfer
+from fakehccl.adapters.mpi4py.sites import call_site
 from fakehccl.runtime.mpi.protocol import Collective
 from fakehccl.runtime.mpi.signatures import width
 

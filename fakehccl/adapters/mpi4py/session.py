@@ -7,15 +7,17 @@ looked up here at each call.
 from __future__ import annotations
 
 import itertools
+import os
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Protocol
 from weakref import WeakKeyDictionary
 
 from collectives import init
 from collectives._calls import access
-from collectives._diagnostics.callsite import format_site
+from collectives._diagnostics.callsite import Site, format_site
 from collectives.errors import BufferModifiedError, MismatchError, UnsupportedError
 from collectives.registry import AmbientWorld, current_world
 from fakehccl.adapters.mpi4py import errors, tracing
@@ -25,6 +27,9 @@ from fakehccl.runtime.backend import FakeBackend
 from fakehccl.runtime.mpi.protocol import Label, Outcome, Request
 
 __tracebackhide__ = True
+
+# A call's buffers are compared with those of this many requests. Snapshots cover older ones.
+_MOST_COMPARED = 64
 
 
 class Lent(Protocol):
@@ -103,6 +108,8 @@ class Session:
             else threading.main_thread()
         )
         self.in_flight: dict[Transfer, None] = {}
+        if "requests" in self.waived:
+            self.ask("allow_open_requests")
 
     def run(self, *transfers: Transfer) -> Transfer:
         """Make a blocking call. The last transfer has its result."""
@@ -119,7 +126,7 @@ class Session:
         if requests := self._begin(transfers, is_blocking=False):
             self.ask("start", requests)
         for transfer in transfers if "buffers" not in self.waived else ():
-            if transfer.reads or transfer.writes:
+            if transfer.writes or (transfer.reads and "requests" not in self.waived):
                 transfer.snapshots = [each.read() for each in (*transfer.reads, *transfer.writes)]
                 self.in_flight[transfer] = None
 
@@ -147,7 +154,7 @@ class Session:
         requests = []
         for transfer in transfers:
             if transfer.request is not None:
-                for earlier in list(self.in_flight):
+                for earlier in list(self.in_flight)[-_MOST_COMPARED:]:
                     self._check_overlap(earlier, transfer)
                 transfer.number = next(self.numbers)
                 requests.append((transfer.number, transfer.request))
@@ -227,8 +234,18 @@ class Session:
 _sessions: WeakKeyDictionary[object, Session] = WeakKeyDictionary()
 """By the factory of the rank's world, which all of the rank's threads have, and no other rank."""
 
-stale_ranks: list[str] = []
+stale_ranks: list[Site] = []
 """The lines that asked the real MPI for a rank or a size before these ranks began."""
+
+
+def _stale_rank() -> Site | None:
+    """Another test module's mistake is no concern of this test's."""
+    frames = traceback.walk_stack(None) if stale_ranks else ()
+    running = {frame.f_code.co_filename for frame, _ in frames}
+    for file, line in stale_ranks:
+        if file in running or not os.path.basename(file).startswith("test_"):
+            return file, line
+    return None
 
 
 def current() -> Session:
@@ -241,11 +258,11 @@ def current() -> Session:
         )
     session = _sessions.get(world.factory)
     if session is None:
-        if stale_ranks:
+        if stale := _stale_rank():
             raise UnsupportedError(
-                f"{stale_ranks[0]} read MPI's rank or size as it was imported, before these ranks "
-                "began, and got a world of one. Read it inside a function, or run the whole "
-                "program with `fakehccl run -n N` or `pytest --emulate-mpi N`"
+                f"{format_site(stale)} read MPI's rank or size as it was imported, before "
+                "these ranks began, and got a world of one. Read it inside a function, or run the "
+                "whole program with `fakehccl run -n N` or `pytest --emulate-mpi N`"
             )
         session = _sessions[world.factory] = Session(world)
     return session

@@ -75,7 +75,8 @@ class Plan:
     def choose(self, key: Key, row: Row, options: Sequence[int]) -> Choice:
         allowed = self.allowed(key, options)
         taken = allowed[self.chooser.choose(len(allowed)) if self.chooser else 0]
-        is_recorded = self.is_searching or len(self.made) < _MOST_RECORDED
+        has_had_one = bool(self.made) and self.made[-1].is_open
+        is_recorded = self.is_searching or (len(self.made) < _MOST_RECORDED and not has_had_one)
         choice = Choice(key, row, tuple(options), taken, is_recorded << len(self.made))
         if is_recorded or (choice.is_open and len(self.made) == _MOST_RECORDED):
             self.made.append(choice)

@@ -45,7 +45,12 @@ class Mail:
 
     def send(self, message: Operation) -> None:
         box = self._box(message)
-        receives = [each for each in box.receives if accepts(each.request, message)]
+        receives = []
+        for receive in box.receives:
+            if accepts(receive.request, message):
+                receives.append(receive)
+                if receive.request.kind == "receive":  # later ones must wait for this one
+                    break
         if message.request.mode == "ready" and not any(
             each.request.kind == "receive" for each in receives
         ):

@@ -71,7 +71,8 @@ def open_requests(operations: Sequence[Operation]) -> LeakError:
     )
     return LeakError(
         f"{format_ranks(each.rank for each in operations)} ended with {count} never completed\n"
-        f"{_table(operations)}\nCall Wait on every request, or Test until it is true."
+        f"{_table(operations)}\nCall Wait on every request, or Test until it is true.\n"
+        f"{how_to_waive('requests')}"
     )
 
 

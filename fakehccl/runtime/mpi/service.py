@@ -75,6 +75,7 @@ class Service:
         self._freed: dict[tuple[int, int], Operation] = {}
         self._sources: dict[Key, int] = {}
         self._held: dict[Key, HeldReceive] = {}
+        self._allows_open_requests = False
         self._finished: set[int] = set()
         self._last_calls: dict[int, Label] = {}
         self._requests = self._idle_polls = 0
@@ -161,6 +162,9 @@ class Service:
         for number, _ in () if outcomes else requests:  # a probe that has found nothing
             self._abandon(known[number])
         return outcomes
+
+    def allow_open_requests(self, rank: int) -> None:
+        self._allows_open_requests = True
 
     def cancel(self, rank: int, number: int) -> None:
         operation = self.operations[rank].get(number)
@@ -266,7 +270,8 @@ class Service:
         """For `operations` that are still open, and messages between ranks that are `gone`."""
         operations = [each for each in operations if not (each.outcome or SENT).is_cancelled]
         parting = [each for each in operations if getattr(each.request, "mode", "") == "parting"]
-        if operations := [each for each in operations if each not in parting]:
+        operations = [each for each in operations if each not in parting]
+        if operations and not self._allows_open_requests:
             return reports.open_requests(operations)
         left = [
             m

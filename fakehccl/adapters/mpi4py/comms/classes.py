@@ -7,7 +7,7 @@ import threading
 from collections.abc import Hashable
 from typing import Any, ClassVar, NoReturn, Self
 
-from collectives._diagnostics.callsite import call_site, format_site
+from collectives._diagnostics.callsite import format_site
 from fakehccl.adapters.mpi4py import constants as mpi
 from fakehccl.adapters.mpi4py import errors
 from fakehccl.adapters.mpi4py.comms import creation
@@ -22,6 +22,7 @@ from fakehccl.adapters.mpi4py.handles import Errhandler, State
 from fakehccl.adapters.mpi4py.info import INFO_NULL, Info
 from fakehccl.adapters.mpi4py.requests import Request
 from fakehccl.adapters.mpi4py.session import Transfer
+from fakehccl.adapters.mpi4py.sites import call_site
 
 __tracebackhide__ = True
 

@@ -9,12 +9,12 @@ import pickle
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from collectives._diagnostics.callsite import call_site
 from fakehccl.adapters.mpi4py import session
 from fakehccl.adapters.mpi4py.comms.messages import receiving, sending
 from fakehccl.adapters.mpi4py.comms.state import CommState
 from fakehccl.adapters.mpi4py.constants import UNDEFINED
 from fakehccl.adapters.mpi4py.errors import fail
+from fakehccl.adapters.mpi4py.sites import call_site
 
 __tracebackhide__ = True
 

@@ -8,13 +8,13 @@ from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
 from typing import Any
 
-from collectives._diagnostics.callsite import call_site
 from collectives._diagnostics.format import format_ranks
 from fakehccl.adapters.mpi4py import session, tracing
 from fakehccl.adapters.mpi4py.constants import PROC_NULL, ROOT
 from fakehccl.adapters.mpi4py.errors import fail
 from fakehccl.adapters.mpi4py.handles import PREDEFINED, Attributed, State
 from fakehccl.adapters.mpi4py.session import Session, Transfer
+from fakehccl.adapters.mpi4py.sites import call_site
 from fakehccl.runtime.mpi.protocol import Collective, Label, Outcome, Part, Signature
 
 __tracebackhide__ = True

@@ -10,7 +10,6 @@ from typing import Any, Self
 
 import numpy as np
 
-from collectives._diagnostics.callsite import call_site
 from fakehccl.adapters.mpi4py import constants as mpi
 from fakehccl.adapters.mpi4py.data import typemaps
 from fakehccl.adapters.mpi4py.data.memory import memory_of
@@ -18,6 +17,7 @@ from fakehccl.adapters.mpi4py.data.spans import Span
 from fakehccl.adapters.mpi4py.data.typemaps import Piece, TypeMap
 from fakehccl.adapters.mpi4py.errors import fail, refusing
 from fakehccl.adapters.mpi4py.handles import PREDEFINED, Attributed, State
+from fakehccl.adapters.mpi4py.sites import call_site
 from fakehccl.runtime.mpi.signatures import width
 
 __tracebackhide__ = True

@@ -6,12 +6,12 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
-from collectives._diagnostics.callsite import call_site
 from fakehccl.adapters.mpi4py.data.arguments import read_whole
 from fakehccl.adapters.mpi4py.data.memory import buffer, memory_of
 from fakehccl.adapters.mpi4py.data.spans import Span
 from fakehccl.adapters.mpi4py.errors import fail
 from fakehccl.adapters.mpi4py.handles import Handle, State
+from fakehccl.adapters.mpi4py.sites import call_site
 from fakehccl.runtime.mpi.folds import KERNELS, fold_parts
 from fakehccl.runtime.mpi.signatures import RAW
 
