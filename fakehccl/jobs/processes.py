@@ -68,6 +68,12 @@ def running_threads(pid: int) -> tuple[bool, bool]:
     return pid in busy, bool(busy - {pid})
 
 
+def cpu_seconds(pid: int) -> float:
+    with suppress(psutil.Error):
+        return float(sum(psutil.Process(pid).cpu_times()[:2]))
+    return 0
+
+
 def _is_busy(pid: int, thread: str) -> bool:
     with suppress(OSError), open(f"/proc/{pid}/task/{thread}/stat", "rb", buffering=0) as file:
         return file.read().rpartition(b") ")[2][:1] != b"S"

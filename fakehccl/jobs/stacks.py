@@ -4,6 +4,7 @@ import faulthandler
 import os
 import re
 import signal
+import threading
 import time
 from collections.abc import Mapping
 from contextlib import suppress
@@ -77,3 +78,8 @@ def whereabouts(stacks: Stacks, user_code: UserCode) -> Elsewhere | None:
 
 def is_in_debugger(stacks: Stacks) -> bool:
     return any(os.path.basename(frame.file) == "bdb.py" for frames in stacks for frame in frames)
+
+
+def waits_for_thread(stacks: Stacks) -> bool:
+    """Joins, futures, queues and events all wait in `threading`. Sleep and I/O do not."""
+    return not (stacks and stacks[0]) or stacks[0][0].file == threading.__file__

@@ -14,6 +14,7 @@ import pytest
 
 from collectives import Communicator
 from collectives._diagnostics.format import add_note
+from fakehccl.pytest_plugin.containers import Containers
 from fakehccl.pytest_plugin.copies import own_copy
 from fakehccl.pytest_plugin.fixtures import PerRank
 
@@ -38,11 +39,20 @@ class Body:
         return cls(item.obj, (), kwargs, item.instance, per_rank)
 
     def run(
-        self, comm: Communicator, patch: pytest.MonkeyPatch, values: dict[int, Any] | None = None
+        self,
+        comm: Communicator,
+        patch: pytest.MonkeyPatch,
+        values: dict[int, Any] | None = None,
+        containers: Containers | None = None,
     ) -> Any:
-        """`values` has what this rank gets in place of some fixtures' values, by their ids."""
+        """`values` has what this rank gets in place of some fixtures' values, by their ids.
+
+        Ranks that share a process share `containers`, which swaps each one's contents in.
+        """
         with ExitStack() as exits:
-            scope = RankScope(comm, patch, exits, self.instance, values or {})
+            if containers is None:  # on MPI too, what a rank adds must not outlast the test
+                exits.callback((containers := Containers()).restore)
+            scope = RankScope(comm, patch, exits, self.instance, values or {}, containers)
             for fixture in self.per_rank:
                 scope.own(fixture)
             return scope.call(self.function, self.args, self.kwargs)
@@ -58,12 +68,14 @@ class RankScope:
         exits: ExitStack,
         instance: object,
         values: dict[int, Any],
+        containers: Containers,
     ) -> None:
         self.comm = comm
         self.patch = patch
         """Its patches, of `os.environ` too, are seen by this rank alone."""
         self.exits = exits
         self._values = dict(values)
+        self._containers = containers
         self._instance = instance
         if instance is not None:
             own = self._values[id(instance)] = copy.copy(instance)
@@ -78,7 +90,7 @@ class RankScope:
             return self.patch
         if isinstance(value, PerRank) and id(value) not in self._values:
             self._values[id(value)] = value._make(self)
-        return own_copy(value, self._values)
+        return own_copy(value, self._values, self._containers)
 
     def call(
         self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]

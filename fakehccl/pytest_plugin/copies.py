@@ -9,19 +9,20 @@ from typing import Any
 import numpy as np
 
 from collectives._calls.arrays import Array
+from fakehccl.pytest_plugin.containers import Containers
 
 _TENSOR_MEMO = 0  # no object has this id
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 
 
-def own_copy(value: Any, copies: dict[int, Any]) -> Any:
-    """Copy arrays, random generators, plain dicts, lists and sets, and what holds any of them.
+def own_copy(value: Any, copies: dict[int, Any], containers: Containers) -> Any:
+    """Copy arrays, random generators, and what holds them. `containers` keeps plain ones apart.
 
     All else is given back as it is. `copies` is by id, so what was one object stays one.
     """
     if id(value) in copies:
         return copies[id(value)]
-    if isinstance(value, np.memmap | random.SystemRandom):
+    if isinstance(value, np.memmap | random.SystemRandom) or value is sys.modules:
         return value  # processes share these too
     result: Any
     if isinstance(value, np.ndarray):
@@ -33,12 +34,13 @@ def own_copy(value: Any, copies: dict[int, Any]) -> Any:
         memo = copies.setdefault(_TENSOR_MEMO, {})
         result = copy.deepcopy(value, memo) if value.is_leaf else value.clone()
     elif type(value) in (dict, list, set):
-        result = copies[id(value)] = value.copy()  # it may hold itself
-        for key, old in [] if isinstance(value, set) else _items(value):
-            result[key] = own_copy(old, copies)
+        result = copies[id(value)] = value  # it may hold itself
+        containers.adopt(value)
+        for key, old in [] if isinstance(value, set) else [*_items(value)]:
+            result[key] = own_copy(old, copies, containers)
     elif isinstance(value, list | tuple | dict):
         copies[id(value)] = value  # it may hold itself
-        result = _copy_container(value, copies)
+        result = _copy_container(value, copies, containers)
     else:
         return value
     copies[id(value)] = result
@@ -49,9 +51,11 @@ def _items(container: Any) -> Iterable[tuple[Any, Any]]:
     return container.items() if isinstance(container, dict) else enumerate(container)
 
 
-def _copy_container(container: Any, copies: dict[int, Any]) -> Any:
+def _copy_container(container: Any, copies: dict[int, Any], containers: Containers) -> Any:
     changed = {
-        key: new for key, old in _items(container) if (new := own_copy(old, copies)) is not old
+        key: new
+        for key, old in _items(container)
+        if (new := own_copy(old, copies, containers)) is not old
     }
     if not changed:
         return container

@@ -10,6 +10,7 @@ from fakehccl.emulation.settings import Settings
 from fakehccl.emulation.threads import run_in_this_process
 from fakehccl.pytest_plugin import hypothesis, options
 from fakehccl.pytest_plugin.body import Body
+from fakehccl.pytest_plugin.containers import Containers
 from fakehccl.pytest_plugin.globals import Globals, UserModules
 from fakehccl.pytest_plugin.isolation import Patches, Streams, UnreadOutput, mocks_entered_once
 from fakehccl.pytest_plugin.marker import RankSpec
@@ -59,14 +60,14 @@ class EmulatedRunner:
         test.search(self.run)
 
     def _run_in_this_process(self, settings: Settings, body: Body) -> Any:
-        item, patches = self._item, Patches()
+        item, patches, containers = self._item, Patches(), Containers()
         captures = [f for f in item.funcargs.values() if isinstance(f, pytest.CaptureFixture)]
         outputs = [UnreadOutput(fixture) for fixture in captures]
         bindings = Globals(_user_modules(item.session), item.module)
         # Patches come last, so that the rest never see what a rank's monkeypatch has set.
         states: list[ProcessState] = [] if "globals" in self._job.waived else [bindings]
         states += [WarningFilters()] if settings.engine == "greenlet" else []
-        states += [*outputs, Streams(item.config), patches]
+        states += [*outputs, Streams(item.config), containers, patches]
         enter_example = hypothesis.carry_example()
 
         def program(comm: Communicator) -> Any:
@@ -74,7 +75,7 @@ class EmulatedRunner:
                 exits.callback(bindings.finished.add, comm.rank)
                 for output in outputs:
                     exits.callback(output.keep_the_rest)
-                return body.run(comm, patch)
+                return body.run(comm, patch, containers=containers)
 
         with mocks_entered_once(body.function):
             results = run_in_this_process(settings, program, states)

@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from types import SimpleNamespace
-from typing import Any, TextIO
+from typing import IO, Any
 
 import pytest
 
@@ -23,6 +23,7 @@ from fakehccl.pytest_plugin.isolation import is_capturing
 
 __tracebackhide__ = True
 
+_LOG = pytest.StashKey[IO[str]]()
 _ONLY_IN_PYTEST = (pytest.CaptureFixture, pytest.LogCaptureFixture, pytest.WarningsRecorder)
 
 
@@ -32,15 +33,23 @@ def run_body(settings: Settings, item: pytest.Function, body: Body) -> Any:
     conftests = [name for name in sys.modules if name.rpartition(".")[2] == "conftest"]
     by_value = [*conftests, item.module.__name__, module_of(body.function) or ""]
     PostMortem.uncaptured = partial(_uncaptured, item.config)
-    with tempfile.TemporaryFile("a+", 1, "utf-8", errors="replace") as log:
-        program = _Program(body, list(item.funcargs.values()), log_handler, log)
-        try:
-            results = run_on_processes(settings, program, by_value, _reduce)
-        finally:
-            log.seek(0)
-            if log_handler is not None:
-                log_handler.stream.write(log.read())
+    log = _log_file(item.config)
+    program = _Program(body, list(item.funcargs.values()), log_handler, log)
+    try:
+        results = run_on_processes(settings, program, by_value, _reduce)
+    finally:
+        log.seek(0)
+        if log_handler is not None:
+            log_handler.stream.write(log.read())
+        log.truncate(0)
     return results.values_or_raise()[0]
+
+
+def _log_file(config: pytest.Config) -> IO[str]:
+    if _LOG not in config.stash:
+        config.stash[_LOG] = tempfile.TemporaryFile("a+", 1, "utf-8", errors="replace")  # noqa: SIM115
+        config.add_cleanup(config.stash[_LOG].close)
+    return config.stash[_LOG]
 
 
 @dataclass
@@ -48,7 +57,7 @@ class _Program:
     body: Body
     fixtures: list[Any]
     log_handler: Any = None
-    log: TextIO | None = None
+    log: IO[str] | None = None
     """What the ranks log goes through this file into the report."""
 
     def __post_init__(self) -> None:

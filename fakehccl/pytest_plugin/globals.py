@@ -67,7 +67,11 @@ class Globals(ProcessState):
                     self._compare(installed, module, seen)
         if (found := self._modules.find()) is not self._found:
             self._found = found
-            self._seen = {module: vars(module).copy() for module in found} | self._seen
+            for module in found:
+                if module not in self._seen:
+                    self._seen[module] = vars(module).copy()
+                    if installed is not None:  # this rank has imported it, and so bound them all
+                        self._compare(installed, module, {})
         return installed
 
     def install(self, saved: object) -> None:
@@ -96,9 +100,13 @@ class Globals(ProcessState):
         )
 
 
-def _are_equal(old: object, new: object) -> bool:
+def _are_equal(old: Any, new: Any) -> bool:
     with suppress(Exception):
-        if hasattr(old, "shape") or hasattr(new, "shape"):
-            return np.array_equal(old, new)  # type: ignore[arg-type]
-        return bool(old == new)
+        if type(old) is type(new) and isinstance(old, dict):
+            return old.keys() == new.keys() and all(_are_equal(old[key], new[key]) for key in old)
+        if type(old) is type(new) and isinstance(old, list | tuple):
+            return len(old) == len(new) and all(map(_are_equal, old, new))
+        if hasattr(old, "shape") or hasattr(new, "shape") or isinstance(old, float):
+            return np.array_equal(old, new) or np.array_equal(old, new, equal_nan=True)
+        return old is new or bool(old == new)
     return False

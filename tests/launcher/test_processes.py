@@ -144,6 +144,19 @@ def test_a_launcher_that_is_killed_leaves_no_folder_or_shared_memory(tmp_path, b
     assert [path for path in paths if os.path.exists(path)] == []
 
 
+@on_both_backends
+def test_a_main_thread_that_sleeps_beside_a_listener_is_no_deadlock(tmp_path, backend):
+    source = """
+        import threading
+        if comm.rank == 0:
+            threading.Thread(target=lambda: print(comm.recv(1, like=0))).start()
+            time.sleep(4.5)
+        comm.barrier()
+        if comm.rank == 1: comm.send(7, 0)
+    """
+    assert answers(launch(tmp_path, source, n=2, backend=backend)) == [7]
+
+
 def test_what_a_script_leaves_open_is_finished_as_under_python(tmp_path):
     source = """
         import gzip, tempfile, zipfile
@@ -151,9 +164,14 @@ def test_what_a_script_leaves_open_is_finished_as_under_python(tmp_path):
         archive.writestr("a", "kept")
         text = gzip.open(f"{comm.rank}.gz", "wt")
         text.write("kept")
+        class Saver:
+            def __del__(self):
+                print(WHERE)
+        saver, WHERE = Saver(), "here"
         scratch = tempfile.TemporaryDirectory(dir="."), tempfile.NamedTemporaryFile(dir=".")
     """
-    assert launch(tmp_path, source, n=1).returncode == 0
+    done = launch(tmp_path, source, n=1)
+    assert (done.returncode, done.stdout) == (0, "[rank 0] here\n")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["0.gz", "0.zip", "job.py"]
     assert zipfile.ZipFile(tmp_path / "0.zip").read("a") == b"kept"
     assert gzip.decompress((tmp_path / "0.gz").read_bytes()) == b"kept"

@@ -120,7 +120,7 @@ def test_draws_agree_only_if_somebody_has_seeded_them(project, backend, words):
 
 
 def test_ranks_that_fight_over_a_global_fail(project):
-    project.write("settings.py", "device = None")
+    project.write("settings.py", "device = None").write("late.py", "device = None")
     tests = """
     import settings
 
@@ -151,7 +151,7 @@ def test_ranks_that_fight_over_a_global_fail(project):
     @pytest.mark.ranks(2)
     def test_equal_values(comm):
         global TABLE
-        TABLE = np.arange(3)
+        TABLE = {"w": np.arange(3), "loss": [float("nan")]}
         comm.barrier()
 
     @pytest.mark.ranks(2)
@@ -165,13 +165,20 @@ def test_ranks_that_fight_over_a_global_fail(project):
         comm.barrier()
         COUNT += 5
 
+    @pytest.mark.ranks(2)
+    def test_imported_late(comm):
+        import late
+        late.device = str(comm.rank)
+        comm.barrier()
+
     @pytest.mark.ranks(2, waive="global")
     def test_misspelt(comm):
         pass
     """
     cases = project.write("test_it.py", tests).run().cases
     failed = {name.partition("[")[0]: c.message for name, c in cases.items() if c.message}
-    assert len(cases) == 8
+    assert len(cases) == 9
+    assert "the global late.device" in failed.pop("test_imported_late")
     assert "cannot waive 'global'" in failed.pop("test_misspelt")
     assert "rebound the global test_it.RANK" in failed.pop("test_a_rank_number_that_starts_as_0")
     (message,) = failed.values()

@@ -92,6 +92,21 @@ def test_plain_containers_are_private(comm, containers):
 
 
 @pytest.fixture
+def spy(monkeypatch):
+    calls = ["before"]
+    monkeypatch.setattr(settings_module, "save", calls.append, raising=False)
+    yield calls
+    assert calls == ["before"]
+
+
+def test_a_container_is_still_the_one_that_others_hold(comm, spy):
+    assert spy == ["before"]
+    settings_module.save(comm.rank)
+    comm.barrier()
+    assert spy == ["before", comm.rank]
+
+
+@pytest.fixture
 def flat():
     return np.zeros(6)
 
@@ -153,7 +168,7 @@ def test_a_fixture_may_be_asked_for_by_name(request):
 
 @pytest.fixture
 def steps():
-    done = collections.deque()  # unlike a list, this is not copied for each rank
+    done = collections.deque()  # unlike a list, this is not each rank's own
     yield done
     assert set(map(tuple, done)) <= {("outer", "inner", "test", "finalizer", "/inner", "/outer")}
 

@@ -212,6 +212,20 @@ def test_traces_faults_chips_output_and_warnings_reach_the_caller(capsys):
         run(lambda comm: comm.barrier(), 2, faults=[fakehccl.Crash(1, 5)])
 
 
+def test_the_callers_open_files_are_read_whole_and_lose_no_write(tmp_path):
+    (tmp_path / "in").write_text("first\nsecond\n" * 5000)
+
+    def program(comm):
+        print(comm.rank, file=log)
+        return len(source.read())
+
+    for _ in range(2):
+        with open(tmp_path / "in") as source, open(tmp_path / "log", "w") as log:
+            print(source.readline().strip(), file=log)
+            assert [*run(program, 2), len(source.read())] == [13 * 5000 - 6] * 3
+        assert (tmp_path / "log").read_text() == "first\n0\n1\n"
+
+
 def test_a_leak_fails_its_rank():
     with pytest.raises(LeakError, match="rank 1 returned with a Work"):
         run(lambda comm: comm.rank and comm.isend(1, 0) and None, 2)
@@ -250,12 +264,12 @@ def test_a_sleeping_peer_is_no_deadlock_however_long_a_rank_polls(monkeypatch):
 def test_a_rank_that_waits_for_a_failed_peer_outside_a_call_is_stopped():
     def program(comm):
         assert comm.rank == 0, "the cause"
-        threading.Event().wait()
+        while not time.sleep(0.01): pass  # noqa: E701 # fmt: skip
 
     stopped, failed = run(program, 2, return_exceptions=True)
     assert isinstance(failed, AssertionError)
     assert "5 s after a rank had failed" in str(stopped)
-    assert "threading.Event().wait()" in str(stopped)
+    assert "while not time.sleep" in str(stopped)
 
 
 def test_threads_may_overlap_messages_and_use_groups_of_their_own():

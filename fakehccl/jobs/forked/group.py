@@ -16,8 +16,8 @@ from fakehccl.jobs.console import STDERR, STDOUT
 from fakehccl.jobs.forked.rank import Order
 from fakehccl.jobs.forked.template import Template
 from fakehccl.jobs.outcome import Failure, Stop
-from fakehccl.jobs.processes import UNWIND, running_threads
-from fakehccl.jobs.stacks import Stacks, take_stacks, whereabouts
+from fakehccl.jobs.processes import UNWIND, cpu_seconds, running_threads
+from fakehccl.jobs.stacks import Stacks, take_stacks, waits_for_thread, whereabouts
 from fakehccl.jobs.supervisor import Supervisor
 from fakehccl.jobs.user_code import UserCode
 from fakehccl.races import reporters
@@ -209,6 +209,13 @@ class RankGroup:
 
     def is_prompting(self, rank: int) -> bool:
         return self.children[rank].is_reading_input
+
+    def cpu_seconds(self, rank: int) -> float:
+        child = self.children[rank]
+        return cpu_seconds(child.pid or 0) if child.is_alive else 0
+
+    def waits_for_thread(self, rank: int) -> bool:
+        return waits_for_thread(self.stacks({rank}).get(rank, []))
 
     def on_quiet(self, seconds: float) -> None:
         if self.supervisor.failures and seconds > SECONDS_AFTER_FAILURE:

@@ -6,7 +6,6 @@ import atexit
 import ctypes
 import faulthandler
 import gc
-import io
 import os
 import pickle
 import signal
@@ -15,8 +14,7 @@ import threading
 import traceback
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
-from types import FunctionType, ModuleType
+from types import ModuleType
 from typing import Any, NamedTuple, NoReturn
 
 from collectives._calls.hooks import Watcher
@@ -26,6 +24,7 @@ from fakehccl.hccl.cluster import Cluster
 from fakehccl.hccl.state import place_emulated
 from fakehccl.jobs import coverage
 from fakehccl.jobs.console import flush_output
+from fakehccl.jobs.forked.files import Files, find_files, finish_files
 from fakehccl.jobs.host import RankHost
 from fakehccl.jobs.outcome import Failure, format_details
 from fakehccl.jobs.processes import UNWIND, end_with_parent
@@ -71,6 +70,7 @@ class ForkedRank(RankHost):
         self.after_done: Callable[[], object] = lambda: None
         self.own_modules: Callable[[], Iterable[ModuleType]] = list
         """Those whose globals are dropped at exit, so that what they hold is finalised."""
+        self.inherited_files: Files = []
         self.is_in_world = False
         self._kept: list[object] = [sys.stdin, sys.stdout, sys.stderr]
         _adopt_streams(descriptors[:3])
@@ -175,25 +175,13 @@ def _exit_python(host: ForkedRank) -> None:
     threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
     threading.excepthook = lambda details: None  # Python would have frozen the daemon threads
-    objects = gc.get_objects()
-    file_types = {kind for kind in set(map(type, objects)) if issubclass(kind, io.IOBase)}
-    files = [weakref.ref(found) for found in objects if type(found) in file_types]
-    del objects
-    _finish_files(files, "flush")  # the collector closes a file's layers in any order
-    for module in host.own_modules():
-        names = vars(module)
-        for name in reversed([*names]):  # so that an archive is closed before its file
-            is_code = issubclass(type(names[name]), ModuleType | type | FunctionType)
-            if not is_code and not name.startswith("__"):
-                names[name] = None
+    files = find_files()
+    finish_files([*host.inherited_files, *files], "flush")  # the collector closes in any order
+    modules = {module.__name__: weakref.ref(module) for module in host.own_modules()}
+    for name in ("__mp_main__", *modules) if modules else ():
+        sys.modules.pop(name, None)
     gc.collect()
-    _finish_files(files, "close")
+    for module in filter(None, (reference() for reference in modules.values())):
+        vars(module).clear()  # something of the template's holds it
+    finish_files(files, "close")
     ctypes.CDLL(None).fflush(None)
-
-
-def _finish_files(files: Sequence[weakref.ref[io.IOBase]], method: str) -> None:
-    """Flush or close those that are open for writing, the outer layers first."""
-    for file in filter(None, (reference() for reference in reversed(files))):
-        with suppress(Exception):
-            if file.writable() and file.fileno() > 2:
-                getattr(file, method)()

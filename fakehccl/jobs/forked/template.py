@@ -29,7 +29,8 @@ from tempfile import TemporaryDirectory
 from typing import Any, NoReturn
 
 from fakehccl.jobs.console import flush_output
-from fakehccl.jobs.forked.rank import Order, Program, become_rank
+from fakehccl.jobs.forked.files import flush_before_fork, separate_offsets
+from fakehccl.jobs.forked.rank import ForkedRank, Order, Program, become_rank
 from fakehccl.jobs.processes import adopt_orphans, kill_descendants
 from fakehccl.jobs.supervisor import Supervisor
 from fakehccl.runtime.compute_threads import one_thread_variables, stop_openmp_threads
@@ -61,6 +62,13 @@ class Template:
         link, theirs = Link.pair()
         flush_output()
         stop_openmp_threads()
+        files = flush_before_fork()
+
+        def as_a_fork(host: ForkedRank) -> object:
+            host.inherited_files = files
+            separate_offsets()
+            return program(host)
+
         # Python 3.12 warns of any thread, even an idle pool's. The manual gives the real limit.
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
             pid = os.fork()
@@ -71,7 +79,7 @@ class Template:
             os.setsid()
             link.socket.close()
             _forget_caller()
-            _Forker(Link.over(theirs), program).run()
+            _Forker(Link.over(theirs), as_a_fork).run()
         except BaseException:
             traceback.print_exc()
         os._exit(1)

@@ -26,6 +26,9 @@ _LOOKS_WHEN_IDLE = 2
 _LOOKS_WHEN_HELPED = 100
 """Or this many in which only its other threads do, as a framework's workers may for a kernel."""
 _SECONDS_TO_SETTLE = 1.0
+_SECONDS_OF_METERING = 1.0
+_SHARE_OF_WORK = 0.05
+"""Of one core. A loop that polls and sleeps takes less."""
 
 _WITH_CALL = frozenset({"run", "start", "start_unanswered", "refuse", "split", "subgroup"})
 
@@ -50,6 +53,11 @@ class RankProcesses(Protocol):
     def is_prompting(self, rank: int) -> bool:
         """Whether it waits for the user, as in a debugger. The others must then stand still."""
 
+    def cpu_seconds(self, rank: int) -> float: ...
+
+    def waits_for_thread(self, rank: int) -> bool:
+        """Whether its main thread waits for another, as in a join or for a future."""
+
     def on_quiet(self, seconds: float) -> None:
         """No rank has made a call or done any work for this long. Raise to end the run."""
 
@@ -60,6 +68,22 @@ class RankProcesses(Protocol):
 
 class RankFailure(Exception):
     """Stands in the supervisor for the exception that a rank has in its own process."""
+
+
+class _WorkMeter:
+    """Tells work from polling, which a look at a thread's state cannot on a busy machine."""
+
+    def __init__(self, processes: RankProcesses) -> None:
+        self._processes = processes
+        self._since = time.monotonic()
+        self._used: dict[int, float] = {}
+
+    def has_seen_some(self, ranks: set[int], now: float) -> bool:
+        if now - self._since < _SECONDS_OF_METERING:
+            return False
+        least, self._since = _SHARE_OF_WORK * (now - self._since), now
+        before, self._used = self._used, {r: self._processes.cpu_seconds(r) for r in ranks}
+        return any(self._used[rank] - before[rank] > least for rank in before)
 
 
 class _Peer:
@@ -133,22 +157,26 @@ class ProcessEngine(GreenletEngine):
         threaded = [r for r, peer in enumerate(peers) if peer.has_threads and not peer.is_done]
         # An absent rank may only be asleep, unless it seems to wait for its own thread's call.
         may_come_back = any(not peers[rank].has_thread_in_call for rank in self._absent)
+        work = _WorkMeter(processes)
         watched = {*threaded, *self._absent}
         started = quiet_since = now = time.monotonic()
         deadlines = self.world.waits.deadlines
         while watched and not self.world.scheduler.ready:
             processes.listen(10 * _SECONDS_BETWEEN_LOOKS)
             before, now = now, time.monotonic()
-            if any(any(processes.running_threads(rank)) for rank in watched):
+            if work.has_seen_some(watched, now):
                 quiet_since = now
-            elif self._absent and not self.world.scheduler.ready:
+            is_idle = not any(any(processes.running_threads(rank)) for rank in watched)
+            if is_idle and self._absent and not self.world.scheduler.ready:
                 deadlines.idle_seconds += now - before
                 if deadlines.overdue():
                     break
             processes.on_quiet(now - quiet_since)
             is_overdue = now - started > MOST_SECONDS_OF_WORK
             if not may_come_back and (now - quiet_since > SECONDS_OF_QUIET or is_overdue):
-                break
+                if all(map(processes.waits_for_thread, [*self._absent])):
+                    break
+                started = quiet_since = now
         # A rank that has just been killed inside its call does not sleep, and must not be blamed.
         limit = time.monotonic() + SECONDS_TO_UNWIND
         for rank, peer in enumerate(peers):
