@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from collectives._diagnostics.callsite import NOWHERE
 from collectives._diagnostics.deadlock import Elsewhere, Failed
-from fakehccl.jobs.processes import running_threads
+from fakehccl.jobs.processes import cpu_seconds, running_threads
 from fakehccl.runtime.engines.process.engine import ProcessEngine
 from fakehccl.runtime.engines.process.link import Link
 from fakehccl.runtime.engines.process.memory import SharedMemory
@@ -80,6 +80,12 @@ class Supervisor:
 
     def is_prompting(self, rank: int) -> bool:
         return False
+
+    def cpu_seconds(self, rank: int) -> float:
+        return 0 if rank in self._ended else cpu_seconds(self._members[rank].pid)
+
+    def waits_for_thread(self, rank: int) -> bool:
+        return True  # these processes offer no stacks, and to assume otherwise could hang
 
     def on_quiet(self, seconds: float) -> None:
         pass
