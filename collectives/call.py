@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,6 +14,27 @@ from collectives._diagnostics.format import format_array, format_numbers
 
 GATHERS = frozenset({"all_gather", "gather"})
 POINT_TO_POINT = frozenset({"send", "recv", "sendrecv"})
+
+
+class Launch(NamedTuple):
+    """How a framework has started a call on the backend that it names."""
+
+    backend: str = ""
+    is_batched: bool = False
+    is_queued: bool = False
+    """The message starts only when the rank's earlier queued ones on the group are complete."""
+    tag: int | None = None
+    """A tag that the backend ignores. The call's own is then 0."""
+    layout: tuple[int, ...] = ()
+    """The order of dims in memory, where the backend moves it as it lies; () for the usual one."""
+    dtype: str | None = None
+    """The tensor's, if numpy has none like it and it travels as its bits."""
+    earlier: tuple[tuple[str, int], ...] = ()
+    """Since its last collective here, how many the rank has started on each wider group."""
+    earlier_sites: tuple[Site, ...] = ()
+
+
+NO_LAUNCH = Launch()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,6 +78,11 @@ class Call:
     """Why the call was refused, if it only takes its turn."""
     _purpose: str | None = field(default=None, compare=False, repr=False)
     """The change of layout that this call serves. Calls that fit may yet serve different ones."""
+    _launch: Launch = field(default=NO_LAUNCH, compare=False, repr=False)
+
+    @property
+    def _is_queued(self) -> bool:
+        return self._launch.is_queued
 
     @cached_property
     def send_counts(self) -> tuple[int, ...]:
@@ -108,6 +134,6 @@ class Call:
         for name in ("sizes", "send_sizes", "recv_sizes"):
             if (sizes := getattr(self, name)) is not None:
                 words.append(f"{name}={format_numbers(sizes)}")
-        if self.tag:
-            words.append(f"tag={self.tag}")
+        if tag := self.tag or self._launch.tag:
+            words.append(f"tag={tag}")
         return words

@@ -69,13 +69,25 @@ def _writable_view(out: object) -> Array:
     flags = view.flags
     if not flags.writeable:
         raise TypeError("out is read-only; pass a writable array, or leave out= away")
-    if not flags.c_contiguous and any(
-        stride == 0 and length > 1 for stride, length in zip(view.strides, view.shape, strict=True)
-    ):
+    if not flags.c_contiguous and overlaps_itself(view):
         raise TypeError(
             f"out has strides {view.strides}, so its elements share memory; pass a copy of it"
         )
     return view
+
+
+def overlaps_itself(array: Array) -> bool:
+    """Whether two elements share memory, as in a broadcast or a sliding window."""
+    steps = sorted((abs(s), n) for s, n in zip(array.strides, array.shape, strict=True) if n > 1)
+    reach = array.itemsize
+    for step, length in steps if array.size else ():
+        if step == 0:
+            return True
+        if step < reach:  # the dims interleave, which only the offsets themselves can judge
+            offsets = sum(np.ix_(*(np.arange(n) * s for s, n in steps)), np.zeros((), np.intp))
+            return bool((np.diff(np.sort(offsets, None)) < array.itemsize).any())
+        reach += step * (length - 1)
+    return False
 
 
 def _refuse_mask(value: object, name: str) -> None:

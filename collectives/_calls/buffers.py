@@ -1,11 +1,13 @@
 """Maps the user's arrays onto the flat buffers that a backend moves, and back."""
 
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from collectives._calls.arrays import Array, as_target, clear_padding, raw_bits
 from collectives._calls.hooks import Event
+from collectives._checks.refusals import overlap_error
 from collectives._diagnostics.format import format_table
 from collectives.call import Call
 from collectives.errors import BufferModifiedError, PlaceholderError
@@ -17,6 +19,7 @@ _NO_INPUT = frozenset({"recv", "barrier"})
 _FROM_ROOT = frozenset({"broadcast", "scatter"})
 _TO_ROOT = frozenset({"reduce", "gather"})
 _IN_PLACE = frozenset({"all_reduce", "broadcast"})
+_MOST_COMPARED = 64  # an overlap with an earlier call is still found when that is waited for
 
 
 class Transfer:
@@ -66,6 +69,16 @@ class Transfer:
 
     def check_unchanged(self) -> None:
         """Lent memory cannot be checked: the backend writes to it."""
+
+    def refuse_overlap(self, pending: dict["Transfer", None]) -> None:
+        call = self.call
+        for other in list(islice(reversed(pending), _MOST_COMPARED)):
+            if np.shares_memory(other.target, self.target):
+                rows = [(f"pending {other.call}", other.call.site), (str(call), call.site)]
+                raise overlap_error(call.world_ranks[self.rank], rows, "the outs of two calls")
+
+    def take_back(self) -> None:
+        """The call has been waited for."""
 
     def unload(self, event: Event | None) -> Any:
         buffer, result, target = self.buffer, self.result, self.target
@@ -158,9 +171,18 @@ def cut(flat: Array, counts: tuple[int, ...]) -> list[Array]:
 class GuardedTransfer(Transfer):
     """Gives the backend copies, so that the user's arrays can be compared with what they were."""
 
-    __slots__ = ("_expected",)
+    __slots__ = ("_expected", "_lent")
+
+    def lend(self, lent: dict[Transfer, None]) -> None:
+        lent[self] = None
+        self._lent: dict[Transfer, None] | None = lent
+
+    def take_back(self) -> None:
+        if self._lent is not None:
+            self._lent.pop(self, None)
 
     def load(self) -> None:
+        self._lent = None
         x, target = self.x, self.target
         self._expected: list[tuple[str, Array, Array]] = []
         if self.gives:

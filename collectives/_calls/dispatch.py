@@ -14,11 +14,11 @@ import numpy as np
 from collectives._calls.arrays import as_array
 from collectives._calls.buffers import DryTransfer, GuardedTransfer, Transfer
 from collectives._calls.hooks import Event, Watcher
-from collectives._calls.validate import plan
+from collectives._calls.validate import as_fields, plan
 from collectives._diagnostics.callsite import Site, call_site, format_site, site_of
 from collectives._diagnostics.format import format_error
 from collectives.backend import Backend, Work
-from collectives.call import POINT_TO_POINT, Call
+from collectives.call import POINT_TO_POINT, Call, Launch
 from collectives.errors import BufferModifiedError, PlaceholderError
 from collectives.placeholder import RUN_ALL_RANKS, Placeholder
 
@@ -37,6 +37,7 @@ class Dispatcher:
         "guards",
         "is_closed",
         "kept_groups",
+        "lent",
         "number",
         "purpose",
         "waived",
@@ -56,8 +57,10 @@ class Dispatcher:
         self.waived = waived
         self.guards = backend.checks_buffers and "buffers" not in waived
         self.is_closed = False
-        self.purpose: str | None = None
-        """Set during a change of layout, and stamped on each call."""
+        self.lent: dict[Transfer, None] | None = None
+        """The non-blocking calls that have an `out`, and have not been waited for."""
+        self.purpose: str | Launch | None = None
+        """Set during a change of layout or a framework's call, and stamped on each call."""
         self.kept_groups: dict[bytes, Any] = {}
         """The communicators that the library made for its own use. They close with this one."""
 
@@ -134,6 +137,8 @@ class Dispatcher:
 
     def bare_call(self, kind: str, site: Site, **fields: Any) -> Call:
         """A call that takes no array."""
+        if kind == "barrier":
+            fields |= as_fields(self.purpose)
         return Call(kind=kind, world_ranks=self.backend.world_ranks, site=site, **fields)
 
     def transfer(self, call: Call, x: object, out: object, *, is_blocking: bool) -> Transfer:
@@ -142,9 +147,11 @@ class Dispatcher:
             len(call.world_ranks) > 1 or call.kind in POINT_TO_POINT or type(x) is Placeholder
         ):
             return DryTransfer(call, backend.rank, x, out)
-        if self.guards and not is_blocking:
-            return GuardedTransfer(call, backend.rank, x, out)
-        return Transfer(call, backend.rank, x, out)
+        kind = GuardedTransfer if self.guards and not is_blocking else Transfer
+        transfer = kind(call, backend.rank, x, out)
+        if self.lent and transfer.target is not None:
+            transfer.refuse_overlap(self.lent)
+        return transfer
 
     def announce(
         self, call: Call, *, is_blocking: bool = True, halves: Sequence[Call] = ()
@@ -180,6 +187,9 @@ class Dispatcher:
         for transfer in transfers:
             _load(transfer, event)
             works.append(self.backend.start(transfer.call, transfer.data, transfer.buffer))
+        if type(last := transfers[-1]) is GuardedTransfer and last.target is not None:
+            self.lent = self.lent or {}
+            last.lend(self.lent)
         return PendingCall(works, transfers, event)
 
     def refuse(self, kind: str, site: Site, error: Exception) -> None:
@@ -241,6 +251,7 @@ class PendingCall(Work[Any]):
         if self._error is not None:
             raise self._error
         if self._transfers:
+            last = self._transfers[-1]
             try:
                 self._finish()
             except BaseException as error:
@@ -249,6 +260,8 @@ class PendingCall(Work[Any]):
                 if self._event is not None:
                     self._event.end(failed=True)
                 raise
+            finally:
+                last.take_back()
         return self._result
 
     def _finish(self) -> None:

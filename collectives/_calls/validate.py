@@ -12,7 +12,7 @@ import numpy as np
 from collectives._calls.arguments import as_axis, as_op, as_rank, as_sizes, as_tag
 from collectives._diagnostics.callsite import Site
 from collectives._diagnostics.format import format_numbers
-from collectives.call import Call
+from collectives.call import Call, Launch
 
 __tracebackhide__ = True
 
@@ -29,7 +29,7 @@ class Request(NamedTuple):
     shape: Shape
     dtype: np.dtype[Any]
     site: Site
-    purpose: str | None
+    purpose: str | Launch | None
 
     @property
     def size(self) -> int:
@@ -42,10 +42,14 @@ class Request(NamedTuple):
             shape=self.shape,
             dtype=self.dtype,
             site=self.site,
-            _purpose=self.purpose,
+            **as_fields(self.purpose),
             result_shape=result_shape,
             **fields,
         )
+
+
+def as_fields(purpose: str | Launch | None) -> dict[str, Any]:
+    return {"_launch" if isinstance(purpose, Launch) else "_purpose": purpose}
 
 
 def _all_reduce(request: Request, op: object) -> Call:
@@ -186,7 +190,7 @@ def plan(
     x: Any,
     site: Site,
     args: tuple[object, ...],
-    purpose: str | None,
+    purpose: str | Launch | None,
 ) -> Call:
     """The call that `args` ask for on an array like `x`."""
     if not _PLAIN_TYPES.issuperset(map(type, args)):

@@ -12,6 +12,7 @@ CHECKS = (
     "groups",
     "rank-table",
     "requests",
+    "shapes",
     "streams",
     "tags",
 )

@@ -6,6 +6,7 @@ import string
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+from collectives._checks.waivers import how_to_waive
 from collectives._diagnostics.callsite import NOWHERE, Site, format_site, site_of_raise
 from collectives._diagnostics.format import (
     MOST_ROWS,
@@ -211,6 +212,12 @@ def _name_cycle(cycle: list[int]) -> str:
 
 def _remedy(cycle: list[Blocked]) -> str:
     kinds = {blocked.call.kind for blocked in cycle}
+    if kinds <= {"send", "recv"} and any(blocked.call._is_queued for blocked in cycle):
+        return (
+            "On nccl and hccl, a rank's unbatched sends and receives on a group run in the order "
+            "posted, non-blocking ones too, and a send waits for its receive. Use "
+            f"batch_isend_irecv, or have every other rank receive first.\n{how_to_waive('streams')}"
+        )
     if kinds == {"send"}:
         return "A send waits for its receive. Use sendrecv, or isend and then recv."
     if kinds == {"recv"}:

@@ -204,6 +204,8 @@ class MpiBackend(Backend):
             else:
                 phases = move_message(channel.comm, call, array)
             operation = LaneCall(lane, call, options, phases)
+            if call._is_queued:
+                channel.enqueue(operation)
         operation.lane.push(operation)
         if channel.refusals:
             channel.check_refusals()

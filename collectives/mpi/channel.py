@@ -42,6 +42,7 @@ class MpiChannel:
         self.collectives = Lane(COLLECTIVES, self.leave_on_error)
         self.open_collectives = OpenCollectives(mailbox.rank)
         self.lanes = {COLLECTIVES: self.collectives}
+        self.last_queued: LaneCall | None = None
         self.numbered = 0
         """How many collectives the user has made, as errors count them."""
         self.reason: Reason | None = None
@@ -65,6 +66,33 @@ class MpiChannel:
             if key[1] in self.gone:
                 self._stop(lane, *self.gone[key[1]])
         return lane
+
+    def enqueue(self, operation: LaneCall) -> None:
+        """Run a message only after this rank's earlier queued ones."""
+        if self.last_queued is not None and not self.last_queued.is_done:
+            operation.queue_behind(self.last_queued)
+        self.last_queued = operation
+
+    def describe_queue(self) -> messages.AwaitedCall | None:
+        """The message that others wait behind, if any do."""
+        last = self.last_queued
+        return None if last is None or last.is_done or last.behind is None else self.describe(last)
+
+    def describe(self, operation: LaneCall) -> messages.AwaitedCall:
+        """The call that must complete first for `operation` to."""
+        first = operation.lane.queue[0]
+        while first.behind is not None and not first.behind.is_done:
+            first = first.behind.lane.queue[0]
+        is_world = self.name == WORLD or first.call.members is not None
+        return messages.AwaitedCall(
+            self.name,
+            first.lane.key,
+            first.turn,
+            first.call,
+            self.world_ranks,
+            is_world,
+            self.made_at,
+        )
 
     def name_child(self, members: tuple[int, ...]) -> bytes:
         """A name for the next group of these members, on which they agree without a word.
@@ -100,7 +128,7 @@ class MpiChannel:
     def count_calls(self) -> dict[LaneKey, int]:
         """How many calls this rank has made in each lane, less those that it gave up by leaving."""
         if self.reason is None:
-            return {key: lane.posted for key, lane in self.lanes.items()}
+            return {key: lane.started for key, lane in self.lanes.items()}
         return {key: lane.settled + len(lane.queue) for key, lane in self.lanes.items()}
 
     def lose(self, peer: int, reason: Reason, settled: dict[LaneKey, int]) -> None:
@@ -182,16 +210,7 @@ class CallWait:
         return None if first.is_matched else first
 
     def describe(self) -> messages.AwaitedCall:
-        channel, first = self.channel, self.operation.lane.queue[0]
-        return messages.AwaitedCall(
-            channel.name,
-            first.lane.key,
-            first.turn,
-            first.call,
-            channel.world_ranks,
-            channel.name == WORLD or first.call.members is not None,
-            channel.made_at,
-        )
+        return self.channel.describe(self.operation)
 
     def fail(self, reason: Reason) -> None:
         self.channel.leave(reason)

@@ -15,7 +15,7 @@ import numpy as np
 
 from collectives._calls.dtypes import as_dtype
 from collectives._diagnostics.deadlock import Elsewhere, Failed, Returned
-from collectives.call import Call
+from collectives.call import Call, Launch
 from collectives.errors import DeadlockError, MismatchError
 
 T = TypeVar("T", bound=type)
@@ -90,5 +90,5 @@ def _build(flat: Any) -> Any:
     return _builders[name]([_build(item) for item in items])
 
 
-for _kind in (Call, DeadlockError, Elsewhere, Failed, MismatchError, Returned):
+for _kind in (Call, DeadlockError, Elsewhere, Failed, Launch, MismatchError, Returned):
     register(_kind)

@@ -133,7 +133,8 @@ def explain_collective(
 def checked_message(comm: MPI.Intracomm, lane: Lane, call: Call, array: Array) -> Phases:
     """Both ends swap headers, so a send waits for its receive and both see a mismatch."""
     is_sender, rides_along = call.dst is not None, array.nbytes <= _PAYLOAD_BYTES
-    digest = _message_digest(call.shape, array.dtype, call._purpose)
+    launch = call._launch.tag or 0, call._launch.layout
+    digest = _message_digest(call.shape, array.dtype, call._purpose, *launch)
     own = digest + array.tobytes() if is_sender and rides_along else digest
     theirs = bytearray(_HEADER_BYTES)
     yield _swap(comm, call, own, theirs)
@@ -172,8 +173,8 @@ def _digest(*values: object) -> int:
 
 
 @functools.lru_cache(maxsize=_MOST_RECIPES)
-def _message_digest(shape: tuple[int, ...], dtype: np.dtype[Any], purpose: str | None) -> bytes:
-    return _digest(shape, dtype.name, purpose).to_bytes(_PAYLOAD_AT)
+def _message_digest(shape: tuple[int, ...], dtype: np.dtype[Any], *more: object) -> bytes:
+    return _digest(shape, dtype.name, *more).to_bytes(_PAYLOAD_AT)
 
 
 def _balance(call: Call, rank: int) -> int:

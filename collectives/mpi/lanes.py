@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from itertools import chain
 from typing import NamedTuple
 
 from mpi4py import MPI
@@ -38,7 +39,7 @@ class LaneCall:
 
     __slots__ = (
         *("call", "first_polled", "is_done", "lane", "options"),
-        *("reason", "phases", "requests", "turn"),
+        *("reason", "phases", "behind", "requests", "turn"),
     )
 
     def __init__(self, lane: Lane, call: Call, options: HandleOptions, phases: Phases) -> None:
@@ -51,6 +52,16 @@ class LaneCall:
         self.is_done = False
         self.reason: Reason | None = None
         self.first_polled: float | None = None
+        self.behind: LaneCall | None = None
+        """A call of another lane that must complete before this one starts."""
+
+    def queue_behind(self, earlier: LaneCall) -> None:
+        self.behind, self.phases = earlier, chain(self._wait_behind(), self.phases)
+
+    def _wait_behind(self) -> Phases:
+        while self.behind is not None and not self.behind.is_done:
+            yield []
+        self.behind = None
 
     @property
     def is_matched(self) -> bool:
@@ -78,6 +89,16 @@ class Lane:
         """How many calls need nothing more of this rank."""
         self.limit: tuple[int, Reason] | None = None
         """The first turn that can never complete, and why."""
+
+    @property
+    def started(self) -> int:
+        """How many calls have been posted, up to the first that waits behind another lane."""
+        held = (
+            operation.turn
+            for operation in self.queue
+            if operation.behind and not operation.behind.is_done
+        )
+        return next(held, self.posted)
 
     def push(self, operation: LaneCall) -> None:
         self.posted += 1

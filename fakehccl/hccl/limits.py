@@ -24,11 +24,14 @@ class _Limits:
         call = event.call
         for part in event.halves or [call]:
             if part.dtype is not None:
-                objection = self.chip.dtype_objection(part.dtype.name, part.op)
+                objection = self.chip.dtype_objection(
+                    call._launch.dtype or part.dtype.name, part.op
+                )
                 self._refuse(call, objection, Result.HCCL_E_NOT_SUPPORT)
         objection = self.chip.kind_objection(call, self.cluster.given_table)
         self._refuse(call, objection, Result.HCCL_E_NOT_SUPPORT)
-        if call.kind in ("send", "recv") and event.rank in (call.dst, call.src):
+        is_alone = call.kind in ("send", "recv") and not call._launch.is_batched
+        if is_alone and event.rank in (call.dst, call.src):
             objection = "cannot send between a rank and itself outside a batch; copy the array"
             self._refuse(call, objection, Result.HCCL_E_NOT_SUPPORT)
         if not self.chip.limits_groups:

@@ -9,8 +9,8 @@ from __future__ import annotations
 import fcntl
 import os
 import stat
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -139,6 +139,24 @@ def open_text(
     if "r" not in mode:
         return open_file(report, real, path, mode, *args, **options)
     return whole_access(Kind.READ, 0, "path", report, real, path, mode, *args, **options)
+
+
+def open_writer(report: Reporter, real: Real, path: Any) -> Any:
+    """For the context manager with which `torch.save` writes."""
+    if (name := paths.watched(path)) is None:
+        return real(path)
+    writer, closer = _open(
+        report, partial(_muted(real), path), name, Kind.WRITE, is_exclusive=False
+    )
+
+    @contextmanager
+    def writing() -> Iterator[Any]:
+        with writer as opened:
+            yield opened
+        if closer is not None:
+            closer()
+
+    return writing()
 
 
 def _muted(real: Real) -> Real:

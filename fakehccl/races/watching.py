@@ -59,8 +59,7 @@ _STAND_INS: dict[str, dict[str, StandIn]] = {
     "safetensors.numpy": _SAFETENSORS,
     "safetensors.paddle": _SAFETENSORS,
     "safetensors.torch": _SAFETENSORS,
-    "torch": {"save": _whole(Kind.WRITE, 1, "f")},
-    "torch.serialization": {"save": _whole(Kind.WRITE, 1, "f")},
+    "torch.serialization": {"_open_zipfile_writer": files.open_writer},
     "mindspore.train.serialization": {"_exec_save": _whole(Kind.WRITE, 0, "ckpt_file_name")},
 }
 

@@ -14,6 +14,7 @@ from collectives.call import Call
 from collectives.errors import MismatchError
 from fakehccl.runtime.clocks import Stamp, share
 from fakehccl.runtime.exchange import exchange
+from fakehccl.runtime.queues import Queues
 
 __tracebackhide__ = True
 
@@ -118,6 +119,7 @@ class Channel:
         self._mismatch: MismatchError | None = None
         # Unmatched sends and receives: by the peer that they need, then by owner, kind and tag.
         self._mail: dict[int, dict[tuple[int, str, int], deque[Post]]] = {}
+        self._queues: Queues[Post] | None = None
 
     @property
     def has_met(self) -> bool:
@@ -221,6 +223,11 @@ class Channel:
             post.finish(self.gone[peer])
             return
         tag, inbox = post.call.tag, self._mail.get(post.rank)
+        if self._queues is None and post.call._launch.is_queued:
+            self._queues = Queues()
+        if self._queues is not None:
+            self._post_in_order(post, peer, self._queues)
+            return
         if inbox is None or (queue := inbox.get((peer, wanted, tag))) is None:
             outbox = self._mail.setdefault(peer, {})
             outbox.setdefault((post.rank, post.call.kind, tag), deque()).append(post)
@@ -228,11 +235,33 @@ class Channel:
         other = queue.popleft()
         if not queue:
             del inbox[peer, wanted, tag]
-        send, recv = (other, post) if wanted == "send" else (post, other)
+        self._pair(other, post)
+
+    def _post_in_order(self, post: Post, peer: int, queues: Queues[Post]) -> None:
+        """Each pair that completes may start the next message of both its ranks."""
+        queues.add(post)
+        key = post.rank, post.call.kind, post.call.tag
+        self._mail.setdefault(peer, {}).setdefault(key, deque()).append(post)
+        started = [post]
+        while started:
+            call, rank = started[-1].call, started.pop().rank
+            src, dst = (rank, call.dst) if call.src is None else (call.src, rank)
+            assert dst is not None
+            ends = [(self._mail.get(dst, {}), (src, "send", call.tag))]
+            ends.append((self._mail.get(src, {}), (dst, "recv", call.tag)))
+            while all(key in box and queues.is_running(box[key][0]) for box, key in ends):
+                self._pair(*(box[key].popleft() for box, key in ends))
+                for box, key in ends:
+                    if not box[key]:
+                        del box[key]
+                started += filter(None, map(queues.first, (src, dst)))
+
+    def _pair(self, other: Post, post: Post) -> None:
+        send, recv = (other, post) if other.call.kind == "send" else (post, other)
         mismatch = compare_messages(send.call, recv.call)
         if mismatch is None:
             recv.out[...] = send.data
-            if post.stamp is not None:
+            if post.stamp is not None or other.stamp is not None:
                 share([send, recv])
         other.finish(mismatch)
         post.finish(mismatch)

@@ -1,14 +1,18 @@
 """Turns one of torch's calls into a non-blocking call of a Communicator."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
+import numpy as np
 import torch
 
+from collectives._calls import access
 from collectives._calls.hooks import on_host
-from collectives.adapters.torch import machine
-from collectives.adapters.torch.pending import Pending, Posted, Route, Work
+from collectives._checks.streams import ON_STREAMS, Posted, Stream
+from collectives.adapters.torch import machine, private
+from collectives.adapters.torch.arguments import Arguments
+from collectives.adapters.torch.pending import Pending, Route, Work
 from collectives.adapters.torch.profiling import profiled
 from collectives.adapters.torch.reductions import Reduction, choose_reduction, name_of, sum_sparse
 from collectives.adapters.torch.tensors import Landing, joined, view
@@ -24,55 +28,112 @@ Tensors = Sequence[torch.Tensor]
 class Poster:
     """Posts the calls of one group on one rank."""
 
-    def __init__(self, comm: Communicator, backend: str, timeout: timedelta) -> None:
+    def __init__(
+        self, comm: Communicator, backend: str, timeout: timedelta, stream: Stream
+    ) -> None:
         self.comm = comm
         self.backend = backend
         """As the program named it: "nccl", say, or "cpu:gloo,cuda:nccl"."""
-        self.pending = Pending(timeout)
+        self.pending = Pending(stream, timeout)
         self.posted = 0
+        self.coalescing: object = None
+        """Set between the start and the end of torch's coalescing manager."""
+        self._batch = object()
 
     def post(
-        self, kind: str, reads: Tensors, writes: Tensors, *, parts: int = 1, **options: Any
+        self, form: str, reads: Tensors, writes: Tensors, opts: Any = None, **options: Any
     ) -> Work:
-        """Start `kind` from the elements of `reads` into those of `writes`.
+        """Start a call from the elements of `reads` into those of `writes`.
 
-        Torch asks only that counts agree, so shapes are dropped. A rank that reads nothing
-        states the input as `parts` times its result.
+        `form` is its kind, which may end in "_single" or "_coalesced". Torch asks only that counts
+        agree, so shapes are dropped. `opts` tells if torch will wait for it at once.
         """
+        kind = form.removesuffix("_coalesced").removesuffix("_single")
         tensors = [*reads, *writes]
         backend = machine.backend_for(self.backend, tensors[0] if tensors else None)
         self.posted += 1
         with on_host(backend == "gloo"), profiled(backend, kind, reads or writes):
             if kind == "all_reduce" and backend == "gloo" and reads[0].is_sparse:
                 return self._sum_sparse(reads[0], options["op"])
-            return self._post(backend, kind, reads, writes, parts, options)
+            with self.comm._dispatcher.turn(kind):
+                posted = self._check(backend, form, kind, reads, writes, options)
+                reduction = Reduction("")
+                if "op" in options:
+                    dtype = posted.sources[0].dtype
+                    reduction = choose_reduction(options["op"], dtype, backend, self.comm.size)
+                    options["op"] = reduction.op
+            is_watched = self.pending.stream.guards and getattr(opts, "asyncOp", True)
+            if is_watched:
+                posted.is_allocated = _watch_storage(tensors)
+            self._start(posted, reduction, options, reads is writes, is_watched)
+            return Work(self.pending, [posted], list(writes))
 
-    def _post(
+    def _check(
         self,
         backend: str,
+        form: str,
         kind: str,
         reads: Tensors,
         writes: Tensors,
-        parts: int,
         options: dict[str, Any],
-    ) -> Work:
-        reduces, route, reduction = "op" in options, None, Reduction("")
-        with self.comm._dispatcher.turn(kind):
-            machine.current.check_call(self.comm, backend, [*reads, *writes])
-            if "tag" in options:
-                route = Route(kind, options.get("dst", options.get("src")), options["tag"])
-                self.pending.require_distinct(route)
-                options["tag"] = route.folded_tag
-            targets = [view(tensor, reduces=reduces, writes=True) for tensor in writes]
-            sources = [view(tensor, reduces=reduces, writes=False) for tensor in reads]
-            if reduces:
-                dtype = sources[0].dtype
-                reduction = choose_reduction(options["op"], dtype, backend, self.comm.size)
-                options["op"] = reduction.op
-        self.pending.finish_conflicts(sources, targets)
+    ) -> Posted:
+        comm, reduces = self.comm, "op" in options
+        machine.current.check_call(comm, backend, [*reads, *writes])
+        targets = [view(tensor, reduces=reduces, writes=True) for tensor in writes]
+        sources = [view(tensor, reduces=reduces, writes=False) for tensor in reads]
+        posted = Posted(backend, kind, sources, targets)
+        if "tag" in options:
+            posted.peer, posted.tag = options.get("dst", options.get("src")), options["tag"]
+            self._place_message(posted)
+        if posted.batch is not None:
+            form = "batch"
+        elif form.endswith("_coalesced"):
+            form = "coalesced"
+        arguments = Arguments(backend, form, reads, writes, comm.rank, comm.world_ranks)
+        if not access.is_waived(comm, "shapes"):
+            arguments.check_lists()
+        if not access.is_waived(comm, "contiguous"):
+            posted.layout = arguments.check_layouts()
+        if (sources or targets) and "float8" in (name := str((reads or writes)[0].dtype)):
+            posted.dtype = name.removeprefix("torch.")
+        if kind == "broadcast" and sources:  # the root's tensor is only read
+            posted.targets = ()
+        self.pending.stream.check(posted)
+        if posted.peer is not None and (
+            backend not in ON_STREAMS or access.is_waived(comm, "tags")
+        ):
+            self.pending.add_route(posted, Route(kind, posted.peer, posted.tag))
+        return posted
 
+    def _place_message(self, posted: Posted) -> None:
+        place = private.place_in_batch()
+        if place == 0:
+            self._batch = object()
+        posted.batch = self.coalescing if place is None else self._batch
+        posted.has_own_stream = posted.batch is None and private.is_pipeline_message()
+
+    def _start(
+        self,
+        posted: Posted,
+        reduction: Reduction,
+        options: dict[str, Any],
+        is_in_place: bool,
+        is_watched: bool,
+    ) -> None:
+        """A watched call gets copies, so that the tensors can be poisoned and compared."""
+        stream, kind, sources, targets = (
+            self.pending.stream,
+            posted.kind,
+            posted.sources,
+            posted.targets,
+        )
+        stream.make_room(posted, self.pending.waiting())
         x = joined(sources) if sources else None
-        landing = Landing(targets, x if reads is writes else None) if targets else None
+        if x is not None and is_watched and np.may_share_memory(x, sources[0]):
+            x = x.copy()
+        landing = (
+            Landing(targets, x if is_in_place else None, is_staged=is_watched) if targets else None
+        )
         if x is not None:
             options["x"] = x = x if reduction.encode is None else reduction.encode(x)
             if landing is not None and reduction.decode is not None:
@@ -80,12 +141,17 @@ class Poster:
             if "sizes" in options:
                 options["sizes"] = [reduction.growth * size for size in options["sizes"]]
         elif landing is not None and kind != "recv":
+            parts = self.comm.size if kind == "scatter" else 1
             options["x"] = Placeholder((parts * landing.array.size,), landing.array.dtype)
         if landing is not None:
-            options["out"] = landing.array
-        posted = Posted(getattr(self.comm, f"i{kind}")(**options), sources, targets, landing)
-        self.pending.add(posted, route)
-        return Work(self.pending, [posted], list(writes))
+            options["out"], posted.deliver = landing.array, lambda result: landing.deliver()
+        elif kind == "broadcast":
+            options["out"] = x
+        with stream.launching(posted) as tag:
+            if posted.peer is not None:
+                options["tag"] = Route(kind, posted.peer, tag).folded_tag
+            work = getattr(self.comm, f"i{kind}")(**options)
+        stream.add(posted, work, is_watched=is_watched)
 
     def _sum_sparse(self, tensor: torch.Tensor, op: Any) -> Work:
         with self.comm._dispatcher.turn("all_reduce"):
@@ -93,3 +159,10 @@ class Poster:
                 raise UnsupportedError("gloo reduces sparse tensors only by SUM; pass a dense one")
         sum_sparse(self.comm, tensor)
         return Work(self.pending, [], [tensor])
+
+
+def _watch_storage(tensors: Tensors) -> Callable[[], bool]:
+    """FSDP frees a tensor by resizing its storage, which leaves our views of it dangling."""
+    storages = [private.awaited(tensor).untyped_storage() for tensor in tensors]
+    addresses = [storage.data_ptr() for storage in storages]
+    return lambda: addresses == [storage.data_ptr() for storage in storages]

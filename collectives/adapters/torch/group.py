@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ReduceOp
 
+from collectives._checks.streams import Stream
 from collectives.adapters.torch import machine
 from collectives.adapters.torch.any_source import receive_from_any
 from collectives.adapters.torch.calls import Poster, Tensors
@@ -36,8 +37,12 @@ class ProcessGroup(GroupHooks, _Base):  # type: ignore[misc]
         self.comm = comm._unguarded()
         self._store = store
         self._owns_comm = owns_comm
-        self._poster = Poster(self.comm, backend, timeout)
-        self._name = self._description = ""
+        world = dist.group.WORLD
+        self._stream: Stream = Stream(
+            self.comm, world._stream.family if isinstance(world, ProcessGroup) else []
+        )
+        self._poster = Poster(self.comm, backend, timeout, self._stream)
+        self._description = ""
         self._batch: list[Work] | None = None
 
     @property
@@ -81,10 +86,10 @@ class ProcessGroup(GroupHooks, _Base):  # type: ignore[misc]
         return machine.backend_for(self.backend, None)
 
     def getGroupName(self) -> str:
-        return self._name
+        return self._stream.count.name
 
     def setGroupName(self, name: str) -> None:
-        self._name = name
+        self._stream.count.name = name
 
     def get_group_store(self) -> Store:
         return self._store
@@ -104,32 +109,37 @@ class ProcessGroup(GroupHooks, _Base):  # type: ignore[misc]
     @never_compiled
     def allreduce(self, tensors: Any, opts: Any = ReduceOp.SUM) -> Work:
         both = _listed(tensors)
-        return self._post("all_reduce", both, both, op=_op(opts))
+        return self._post("all_reduce", both, both, opts, op=_op(opts))
 
     @never_compiled
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = ReduceOp.SUM) -> Work:
         with profiled(self.name(), "all_reduce", tensors):
-            return self._together([self.allreduce(tensor, opts) for tensor in tensors])
+            lists = [[tensor] for tensor in tensors]
+            return self._together(
+                [self._post("all_reduce_coalesced", both, both, opts, op=_op(opts)) for both in lists]
+            )
 
     @never_compiled
     def reduce(self, tensors: Any, opts: Any, op: Any = ReduceOp.SUM) -> Work:
         both, root = _listed(tensors), _root(opts)
         writes = both if root == self.comm.rank else []
-        return self._post("reduce", both, writes, op=getattr(opts, "reduceOp", op), root=root)
+        return self._post("reduce", both, writes, opts, op=getattr(opts, "reduceOp", op), root=root)
 
     @never_compiled
     def broadcast(self, tensors: Any, opts: Any = 0) -> Work:
         both, root = _listed(tensors), _root(opts)
-        return self._post("broadcast", both if root == self.comm.rank else [], both, root=root)
+        return self._post(
+            "broadcast", both if root == self.comm.rank else [], both, opts, root=root
+        )
 
     @never_compiled
     def allgather(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
         parts = _listed(outputs)
-        return self._post("all_gather", _listed(inputs), parts, sizes=_counts(parts))
+        return self._post("all_gather", _listed(inputs), parts, opts, sizes=_counts(parts))
 
     @never_compiled
     def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
-        return self._post("all_gather", [input], [output])
+        return self._post("all_gather_single", [input], [output], opts)
 
     @never_compiled
     def allgather_coalesced(
@@ -137,37 +147,35 @@ class ProcessGroup(GroupHooks, _Base):  # type: ignore[misc]
     ) -> Work:
         pairs = zip(zip(*outputs, strict=True), inputs, strict=True)
         with profiled(self.name(), "all_gather", inputs):
-            return self._together([self.allgather(*pair) for pair in pairs])
+            return self._together([self.allgather(*pair, opts) for pair in pairs])
 
     @never_compiled
     def all_gather_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: Any = None
     ) -> Work:
         pairs = zip(outputs, inputs, strict=True)
-        return self._together([self.all_gather_single(*pair) for pair in pairs])
+        return self._together([self.all_gather_single(*pair, opts) for pair in pairs])
 
     @never_compiled
     def gather(self, outputs: Any, inputs: Any, opts: Any) -> Work:
-        return self._post("gather", _listed(inputs), _listed(outputs), root=_root(opts))
+        return self._post("gather", _listed(inputs), _listed(outputs), opts, root=_root(opts))
 
     @never_compiled
     def scatter(self, outputs: Any, inputs: Any, opts: Any) -> Work:
-        return self._post(
-            "scatter", _listed(inputs), _listed(outputs), parts=self.comm.size, root=_root(opts)
-        )
+        return self._post("scatter", _listed(inputs), _listed(outputs), opts, root=_root(opts))
 
     @never_compiled
     def reduce_scatter(self, outputs: Any, inputs: Any, opts: Any = ReduceOp.SUM) -> Work:
         parts = _listed(inputs)
         return self._post(
-            "reduce_scatter", parts, _listed(outputs), op=_op(opts), sizes=_counts(parts)
+            "reduce_scatter", parts, _listed(outputs), opts, op=_op(opts), sizes=_counts(parts)
         )
 
     @never_compiled
     def reduce_scatter_single(
         self, output: Tensor, input: Tensor, opts: Any = ReduceOp.SUM
     ) -> Work:
-        return self._post("reduce_scatter", [input], [output], op=_op(opts))
+        return self._post("reduce_scatter_single", [input], [output], opts, op=_op(opts))
 
     @never_compiled
     def reduce_scatter_single_coalesced(
@@ -179,7 +187,7 @@ class ProcessGroup(GroupHooks, _Base):  # type: ignore[misc]
     @never_compiled
     def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
         sizes = {"send_sizes": _counts(inputs), "recv_sizes": _counts(outputs)}
-        return self._post("all_to_all", inputs, outputs, **sizes)
+        return self._post("all_to_all", inputs, outputs, opts, **sizes)
 
     @never_compiled
     def all_to_all_single(
@@ -191,7 +199,9 @@ class ProcessGroup(GroupHooks, _Base):  # type: ignore[misc]
         opts: Any = None,
     ) -> Work:
         sent, received = self._split(input, input_rows), self._split(output, output_rows)
-        return self._post("all_to_all", [input], [output], send_sizes=sent, recv_sizes=received)
+        return self._post(
+            "all_to_all_single", [input], [output], opts, send_sizes=sent, recv_sizes=received
+        )
 
     alltoall_base = all_to_all_single
     allgather_into_tensor_coalesced = all_gather_single_coalesced
@@ -199,7 +209,7 @@ class ProcessGroup(GroupHooks, _Base):  # type: ignore[misc]
 
     @never_compiled
     def barrier(self, opts: Any = None) -> Work:
-        work = self._post("barrier", [], [])
+        work = self._post("barrier", [], [], opts)
         timeout = getattr(opts, "timeout", None)
         work.timeout = timeout if timeout and timeout > timedelta(0) else None
         return work
@@ -223,14 +233,17 @@ class ProcessGroup(GroupHooks, _Base):  # type: ignore[misc]
         return receive_from_any(self.comm, backend, lambda src: self.recv(tensors, src, tag))
 
     def begin_batch(self) -> None:
-        self._batch = []
+        self._poster.coalescing = self._batch = []
 
     def end_batch(self) -> Work:
         works, self._batch = self._batch or [], None
+        self._poster.coalescing = None
         return self._together(works)
 
-    def _post(self, kind: str, reads: Tensors, writes: Tensors, **options: Any) -> Work:
-        work = self._poster.post(kind, reads, writes, **options)
+    def _post(
+        self, form: str, reads: Tensors, writes: Tensors, opts: Any = None, **options: Any
+    ) -> Work:
+        work = self._poster.post(form, reads, writes, opts, **options)
         if self._batch is not None:
             self._batch.append(work)
         return work

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
+from types import FrameType
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 import torch
@@ -145,6 +146,29 @@ def awaited(tensor: torch.Tensor) -> torch.Tensor:
     if _awaited_type.is_imported and isinstance(tensor, _awaited_type.get()):
         tensor = tensor.wait()
     return tensor
+
+
+def place_in_batch() -> int | None:
+    """How many messages of a `batch_isend_irecv` came before this one; None outside one.
+
+    Torch tells only its own C++ groups of a batch, and for ours just loops over it.
+    """
+    frame = _caller_named("batch_isend_irecv", _C10D)
+    return None if frame is None else len(frame.f_locals.get("reqs", ()))
+
+
+def is_pipeline_message() -> bool:
+    """Torch's pipeline schedules post some messages singly, for each peer's own stream."""
+    return _caller_named("_batch_p2p", "torch.distributed.pipelining.schedules") is not None
+
+
+def _caller_named(function: str, module: str) -> FrameType | None:
+    frame: FrameType | None = sys._getframe(2)
+    while frame is not None:
+        if frame.f_code.co_name == function and frame.f_globals.get("__name__") == module:
+            return frame
+        frame = frame.f_back
+    return None
 
 
 def premultiplier(op: Any) -> float:

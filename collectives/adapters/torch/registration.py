@@ -12,7 +12,7 @@ import torch.distributed as dist
 import collectives
 from collectives._calls.hooks import on_host
 from collectives._diagnostics.callsite import hide_packages
-from collectives.adapters.torch import machine, private
+from collectives.adapters.torch import machine, new_groups, private
 from collectives.adapters.torch.errors import BackendDeadlockError, timing_out
 from collectives.adapters.torch.group import ProcessGroup
 from collectives.adapters.torch.operators import serve_operators
@@ -87,6 +87,12 @@ def create_served(*args: Any, **kwargs: Any) -> Any:
         machine.current.bind(device)
     name = machine.current.rename(str(asked))
     config = _config_of(name)
+    if (
+        isinstance(world := dist.group.WORLD, ProcessGroup)
+        and world.bound_device_id
+        and name == "nccl"
+    ):
+        new_groups.meet_for_split(world.comm, rest[1])
     token = _serving.set(name)
     try:
         group, store = create(size, rank, members, dist.Backend(NAME), *rest, **kwargs)
@@ -139,7 +145,10 @@ def _create_group(request: Any, options: object) -> ProcessGroup:
         return ProcessGroup(world, request.store, _serving.get(), request.timeout, owns_comm=False)
     _require_same_place(world, default.rank(), default.size())
     with on_host(_serving.get() == "gloo"), timing_out(request.timeout, BackendDeadlockError):
-        comm = world.group(request.global_ranks_in_group)
+        members = request.global_ranks_in_group
+        new_groups.claim_name(world, request.store, request.group_id, members)
+        comm = world.group(members)
+        new_groups.compare_names(comm, request.group_id)
     return ProcessGroup(comm, request.store, _serving.get(), request.timeout, owns_comm=True)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from collectives._calls.arrays import Array
+from collectives._calls.arrays import Array, overlaps_itself
 from collectives._calls.dtypes import bfloat16
 from collectives.adapters.torch import private
 from collectives.errors import UnsupportedError
@@ -61,7 +61,7 @@ def view(tensor: torch.Tensor, *, reduces: bool, writes: bool) -> Array:
             "if it is a parameter under FSDP2, unshard its module first"
         )
     array = np.asarray(_Memory(tensor)).view(dtype).squeeze()
-    if writes and 0 in array.strides:
+    if writes and not array.flags.c_contiguous and overlaps_itself(array):
         raise ValueError(
             f"a tensor with strides {tensor.stride()} cannot take a result, as its elements share "
             "memory; pass tensor.contiguous()"
@@ -94,9 +94,12 @@ def joined(arrays: Sequence[Array]) -> Array:
 class Landing:
     """The flat array that takes a result: the tensor's own memory, or a stage on the way there."""
 
-    def __init__(self, targets: Sequence[Array], stage: Array | None = None) -> None:
+    def __init__(
+        self, targets: Sequence[Array], stage: Array | None = None, *, is_staged: bool = False
+    ) -> None:
         first = targets[0]
         is_flat = len(targets) == 1 and (first.ndim == 1 or first.flags.c_contiguous)
+        is_flat = is_flat and not is_staged
         self._targets = targets
         self._decode: Callable[[Array], Array] | None = None
         self._staged = () if is_flat else targets

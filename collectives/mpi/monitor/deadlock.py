@@ -29,7 +29,8 @@ def find_deadlock(reports: Mapping[int, RankStatus]) -> DeadlockError | None:
     if not any(report.waits for report in reports.values()):
         return None
     everyone = list(_standings(reports))
-    for _, standing in everyone:
+    queued = _standings({rank: r._replace(waits=r.queues) for rank, r in reports.items()})
+    for _, standing in (*everyone, *queued):
         if isinstance(standing, Blocked) and (
             not standing.needs
             or any(

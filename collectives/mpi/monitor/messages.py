@@ -43,6 +43,8 @@ class RankStatus(NamedTuple):
     """The communicators in which it takes no further part."""
     timeout: float | None = None
     """The shortest that one of the waits has of its own."""
+    queues: tuple[AwaitedCall, ...] = ()
+    """The messages that others of the rank's wait behind. Those are not counted as posted."""
 
 
 @register

@@ -197,4 +197,5 @@ class Watchdog:
             {channel.name: channel.count_calls() for channel in channels},
             frozenset(channel.name for channel in channels if channel.reason is not None),
             min((wait.own_timeout for wait in waits), key=as_limit, default=None),
+            tuple(filter(None, (channel.describe_queue() for channel in channels))),
         )

@@ -1,0 +1,268 @@
+"""A framework's group, with the rules of the backend that it names. Any adapter can use it.
+
+nccl and hccl put a group's calls on a device's streams. Collectives and batches of messages share
+one stream, and run in the order posted, so waiting for one completes those before it. Unbatched
+messages do likewise on another. Tags are never read. gloo has worker threads instead: its calls
+complete in any order, and only a barrier waits for the earlier ones.
+
+What one rank can see is checked here: a pending call's memory is poisoned or remembered, and
+compared when the call is waited for. What takes two ranks travels with each call as its `Launch`,
+which the backends compare and obey, so emulated ranks and MPI give the same errors.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakSet, finalize
+
+from collectives._calls.arrays import Array
+from collectives._checks.launch_order import LaunchCount
+from collectives._checks.memory import Snapshot, overlap, overlapping_pair
+from collectives._checks.refusals import explain, overlap_error
+from collectives._diagnostics.callsite import NOWHERE, Site, call_site
+from collectives._diagnostics.format import Row
+from collectives.backend import Work
+from collectives.call import Launch
+from collectives.communicator import Communicator
+from collectives.errors import BufferModifiedError, CollectiveError
+
+__tracebackhide__ = True
+
+ON_STREAMS = frozenset({"nccl", "hccl"})
+
+_MOST_UNWAITED = 64
+"""Frameworks abandon some calls. On gloo, so many later ones are taken to have completed them."""
+
+Waiting = Callable[[], AbstractContextManager[object]]
+"""Wraps each wait for the communicator, as for a timeout."""
+
+
+def _always() -> bool:
+    return True
+
+
+@dataclass(eq=False)
+class Posted:
+    """One call of a framework's. The adapter gives the first fields, and `Stream` the rest."""
+
+    backend: str
+    kind: str
+    sources: Sequence[Array] = ()
+    targets: Sequence[Array] = ()
+    """Views of the user's memory that the call reads, and those that it writes."""
+    peer: int | None = None
+    tag: int = 0
+    batch: object = None
+    """The same for all the messages of one batch."""
+    has_own_stream: bool = False
+    """For a message that is known not to wait behind the others."""
+    layout: tuple[int, ...] = ()
+    dtype: str | None = None
+    """As in `Launch`."""
+    deliver: Callable[[Any], object] | None = None
+    """Puts the result of `work.wait()` into the user's memory."""
+    is_allocated: Callable[[], bool] = _always
+    """Whether the views are still of the user's tensors, which a framework can free."""
+
+    site: Site = NOWHERE
+    work: Work[Any] | None = None
+    snapshot: Snapshot | None = None
+    error: BufferModifiedError | None = None
+
+    @property
+    def row(self) -> Row:
+        return self.kind, self.site
+
+    @property
+    def lane(self) -> str | None:
+        """Calls of one lane run in order."""
+        if self.backend not in ON_STREAMS or self.has_own_stream:
+            return None
+        return "main" if self.peer is None or self.batch is not None else "messages"
+
+
+# A framework's rank is a process, so these are one rank's. Calls on two groups can race too.
+_streams: WeakSet[Stream] = WeakSet()
+
+
+class Stream:
+    """The calls that one rank has posted on one group, and not yet seen complete.
+
+    For each call, an adapter calls `check` and `make_room`, starts it inside `launching`, and then
+    calls `add`.
+    """
+
+    def __init__(self, comm: Communicator, family: list[LaunchCount]) -> None:
+        """`family` is one list for all the groups of a world. It starts empty."""
+        self._dispatcher = comm._dispatcher
+        self._world_rank = comm.world_ranks[comm.rank]
+        self._waived = comm._dispatcher.waived
+        self.guards = "buffers" not in self._waived
+        self._pending: dict[Posted, None] = {}
+        self._launching = threading.RLock()
+        self.count = LaunchCount(frozenset(comm.world_ranks), family)
+        self.family = family
+        _streams.add(self)
+        finalize(self, self.count.close)
+
+    def check(self, new: Posted) -> None:
+        """Refuse a call for its memory. Do this where a refusal still counts as a call."""
+        new.site = call_site()
+        if not self.guards:
+            return
+        if len(new.targets) > 1 and (pair := overlapping_pair(new.targets)):
+            which = f"outputs {pair[0]} and {pair[1]} of a list"
+            raise overlap_error(self._world_rank, [new.row], which)
+        for stream in list(_streams):
+            for old in stream._conflicts(new):
+                if (
+                    old.peer is not None
+                    and new.peer is not None
+                    and overlap(old.targets, new.targets)
+                ):
+                    raise overlap_error(self._world_rank, [old.row, new.row], "two receives")
+                is_behind = stream is self and old.lane is not None and old.lane == new.lane
+                if not is_behind or (new.batch is not None and new.batch is old.batch):
+                    raise self._in_use(old, new)
+
+    def make_room(self, new: Posted, waiting: Waiting = nullcontext) -> None:
+        """Complete the earlier calls whose memory `new` uses. On a stream they would run first."""
+        for old in self._conflicts(new):
+            if self.guards or old.peer is None:
+                self.finish(old, waiting)
+
+    @contextmanager
+    def launching(self, new: Posted) -> Iterator[int]:
+        """Start the call on the communicator inside this block, with the tag that it gives."""
+        is_on_stream = new.backend in ON_STREAMS
+        keeps_order = is_on_stream and "streams" not in self._waived
+        ignores_tag = is_on_stream and new.peer is not None and "tags" not in self._waived
+        earlier, sites = self.count.add(new.site) if keeps_order and new.peer is None else ((), ())
+        launch = Launch(
+            new.backend,
+            is_batched=new.batch is not None,
+            is_queued=keeps_order and new.lane == "messages",
+            tag=new.tag if ignores_tag else None,
+            layout=new.layout,
+            dtype=new.dtype,
+            earlier=earlier,
+            earlier_sites=sites,
+        )
+        with self._launching:
+            self._dispatcher.purpose = launch
+            try:
+                yield 0 if ignores_tag else new.tag
+            finally:
+                self._dispatcher.purpose = None
+
+    def add(self, new: Posted, work: Work[Any], *, is_watched: bool) -> None:
+        """To be watched, the call must have been given copies, and not the user's memory."""
+        new.work = work
+        if is_watched:
+            new.snapshot = Snapshot(new.sources, new.targets, reduces="reduce" in new.kind)
+        self._pending[new] = None
+
+    def finish(self, posted: Posted, waiting: Waiting = nullcontext) -> None:
+        """Wait for a call, and complete those that its end proves to be over."""
+        if posted not in self._pending:
+            self._complete(posted, waiting)  # to raise its error again
+            return
+        pending = list(self._pending)
+        place = pending.index(posted)
+        ends_all = posted.kind == "barrier" or not self.guards
+        unwaited = []
+        for old in pending[:place]:
+            are_collectives = old.peer is None and posted.peer is None
+            if (old.lane is not None and old.lane == posted.lane) or (are_collectives and ends_all):
+                self._complete(old, waiting)
+            elif are_collectives:
+                self._wait(old, waiting)  # the communicator has it done, but gloo might not
+                unwaited.append(old)
+        for old in unwaited[:-_MOST_UNWAITED]:
+            self._complete(old, waiting, is_abandoned=True)
+        self._complete(posted, waiting)
+        for later in pending[place + 1 :]:
+            if later.lane is not None and later.batch is not None and later.batch is posted.batch:
+                self._complete(later, waiting)
+        if posted.kind != "send":
+            self._release_sends(posted, pending[:place])
+
+    def finish_all(self, waiting: Waiting = nullcontext) -> None:
+        for posted in list(self._pending):
+            self._complete(posted, waiting, is_abandoned=posted.peer is None)
+
+    def drop_all(self) -> None:
+        self._pending.clear()
+
+    def _conflicts(self, new: Posted) -> list[Posted]:
+        return [
+            old
+            for old in list(self._pending)
+            if overlap(old.targets, [*new.sources, *new.targets])
+            or overlap(old.sources, new.targets)
+        ]
+
+    def _release_sends(self, posted: Posted, earlier: list[Posted]) -> None:
+        """A later call that needed the same peer may be its reply, after which a send is over."""
+        for old in earlier:
+            if old.kind == "send" and posted.peer in (None, old.peer):
+                self._verify(old)
+                old.sources, old.snapshot = (), None
+
+    def _wait(self, posted: Posted, waiting: Waiting) -> Any:
+        assert posted.work is not None
+        try:
+            with waiting():
+                return posted.work.wait()
+        except CollectiveError:
+            self.drop_all()  # the communicator is broken, and destroying it must not say so again
+            raise
+
+    def _complete(self, posted: Posted, waiting: Waiting, *, is_abandoned: bool = False) -> None:
+        result = self._wait(posted, waiting)
+        self._pending.pop(posted, None)
+        try:
+            self._verify(posted, is_abandoned=is_abandoned)
+            if posted.deliver is not None and posted.is_allocated():
+                posted.deliver(result)
+        finally:  # frameworks keep some of their handles for ever
+            posted.sources = posted.targets = ()
+            posted.snapshot = posted.deliver = None
+            posted.is_allocated = _always
+
+    def _verify(self, posted: Posted, *, is_abandoned: bool = False) -> None:
+        """The input of a collective whose result nobody wants may change."""
+        snapshot = posted.snapshot
+        if snapshot is not None and posted.error is None:
+            if not posted.is_allocated():
+                changed = "output" if posted.targets and not is_abandoned else None
+            elif snapshot.has_target_changed():
+                changed = "output"
+            else:
+                changed = "input" if not is_abandoned and snapshot.has_source_changed() else None
+            if changed is not None:
+                posted.error = self._modified(posted, changed)
+        if posted.error is not None:
+            raise posted.error
+
+    def _modified(self, posted: Posted, which: str) -> BufferModifiedError:
+        title = f"the {which} of a pending {posted.kind} was written before wait()"
+        advice = (
+            f"{posted.backend} may use that memory at any time until then, so the result would "
+            "depend on timing. Wait first, or give the call a copy."
+        )
+        rows = [posted.row, ("found the change", call_site())]
+        return BufferModifiedError(explain(title, self._world_rank, rows, advice, "buffers"))
+
+    def _in_use(self, old: Posted, new: Posted) -> BufferModifiedError:
+        title = f"{new.kind} was given memory that a pending {old.kind} still uses"
+        advice = (
+            f"{new.backend} may run the two at once, so the result would depend on timing. "
+            "Wait for the first, or give the second a copy."
+        )
+        rows = [(f"pending {old.kind}", old.site), new.row]
+        return BufferModifiedError(explain(title, self._world_rank, rows, advice, "buffers"))
