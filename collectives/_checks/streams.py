@@ -119,6 +119,8 @@ class Stream:
             raise overlap_error(self._world_rank, [new.row], which)
         for stream in list(_streams):
             for old in stream._conflicts(new):
+                if old.snapshot is None:  # the framework's own, which `make_room` completes
+                    continue
                 if (
                     old.peer is not None
                     and new.peer is not None

@@ -23,6 +23,8 @@ class Kind(enum.Enum):
     APPEND = "appends to"
     REMOVE = "removes"
     MAKE = "makes the folder"
+    TEST = "tests for"
+    """Where the answer decides whether the rank makes or removes it."""
 
 
 CONFLICTS = {
@@ -53,7 +55,10 @@ class Access:
 
 def race_error(first: Access, second: Access) -> RaceError:
     kinds = {first.kind, second.kind}
-    if Kind.MAKE in kinds:
+    if Kind.TEST in kinds:
+        harm = "both may pass the test, and the second to act then fails"
+        remedy = "Act on one rank only, or pass exist_ok=True or the like"
+    elif Kind.MAKE in kinds and Kind.REMOVE not in kinds:
         harm = "the folder may not be there yet"
         remedy = "Call os.makedirs(folder, exist_ok=True) on every rank, or a barrier after it"
     elif Kind.REMOVE in kinds:

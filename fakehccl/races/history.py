@@ -22,7 +22,8 @@ from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from fakehccl.races.accesses import CONFLICTS, Access, Kind, Stack, race_error
-from fakehccl.races.polling import is_polling
+from fakehccl.races.paths import is_ignored
+from fakehccl.races.source import guard_of, is_polling
 from fakehccl.runtime.clocks import Clocks
 from fakehccl.runtime.world import World
 
@@ -56,6 +57,8 @@ class History:
         self._emptied: dict[int, dict[str, tuple[Access, Access]]] = {}
         """Races that stand unless the rank writes again, as `savetxt` does after truncating."""
         self._tries: dict[int, tuple[str, Stack]] = {}
+        self._guarded: dict[str, Access] = {}
+        """The last making or removal of a path that hung on a test for it alone."""
         self._phases: dict[int, int] = {}
 
     @property
@@ -142,6 +145,7 @@ class History:
         self._note_folders(access)
         if not exists:
             self._accesses[path, Kind.MAKE] = {rank: access}
+            self._note_guard(access)
             self._signal(rank, path, _IS_COMPLETE)
             self._check_misses(access)
 
@@ -150,7 +154,12 @@ class History:
             self.note_removal(rank, path, stack)
 
     def note_removal(self, rank: int, path: str, stack: Stack) -> None:
-        self._record(self._access(rank, Kind.REMOVE, path, stack))
+        access = self._access(rank, Kind.REMOVE, path, stack)
+        maker = next(iter(self._accesses.get((path, Kind.MAKE), {}).values()), None)
+        if maker is not None and self._is_unordered(maker, access):
+            raise race_error(maker, access)
+        self._record(access)
+        self._note_guard(access)
         self._open.get(rank, {}).pop(path, None)
         self._forget(path)
         self._signal(rank, path, _IS_COMPLETE)
@@ -175,7 +184,10 @@ class History:
         """`rank` has seen whether `path` exists, or what is in it."""
         if self._world.waits.clocks is None:
             return
-        self._note_folders(self._access(rank, Kind.MAKE, path, stack))
+        access, acted = self._access(rank, Kind.TEST, path, stack), self._guarded.get(path)
+        if acted and guard_of(acted.site) == access.site and self._is_unordered(acted, access):
+            raise race_error(acted, access)
+        self._note_folders(access)
         paths = [path, *self._children.get(path, ())] if is_listing else [path]
         self._clocks.observe(rank, [(_IS_PUBLISHED, folder) for folder in _ancestors(path)])
         if path in self._children.get(os.path.dirname(path), ()):
@@ -260,6 +272,11 @@ class History:
             is_needed = access.path == miss.path or access.path in _ancestors(miss.path)
             if is_needed and not self._clocks.has_seen(access.rank, rank, miss.epoch):
                 raise race_error(miss, access)
+
+    def _note_guard(self, access: Access) -> None:
+        # A user cannot mend an installed package.
+        if not is_ignored(access.site[0]) and guard_of(access.site):
+            self._guarded[access.path] = access
 
     def _note_folders(self, access: Access) -> None:
         """The rank has made sure for itself that this path, and so each folder above, exists."""

@@ -39,12 +39,12 @@ def watched(path: object, folder_descriptor: int | None = None) -> str | None:
         name = os.fsdecode(path)  # type: ignore[arg-type]
         if folder_descriptor is not None:
             name = os.path.join(os.readlink(f"/proc/self/fd/{folder_descriptor}"), name)
-        if _is_ignored(name):  # most are, and resolving links is slow
+        if is_ignored(name):  # most are, and resolving links is slow
             return None
         name = os.path.realpath(name)
     except (TypeError, ValueError, OSError):  # the real function will say what is wrong
         return None
-    return None if _is_ignored(name) else name
+    return None if is_ignored(name) else name
 
 
 def of_descriptor(descriptor: int) -> str:
@@ -56,7 +56,7 @@ def of_descriptor(descriptor: int) -> str:
         return f"/dev/inode/{status.st_dev}/{status.st_ino}"
 
 
-def _is_ignored(path: str) -> bool:
+def is_ignored(path: str) -> bool:
     folder = f"{path}/"
     if _CACHE_NAMES.search(path) or (
         folder.startswith(_installed()) and not folder.startswith(_SHARED_MEMORY)

@@ -1,5 +1,6 @@
 """Races on files. Each faulty program must fail in every schedule, and each sound one pass."""
 
+import contextlib
 import fcntl
 import json
 import os
@@ -124,6 +125,16 @@ def log_truncated(comm):
         file.write("line\n")
 
 
+def made_after_a_test(comm):
+    if not os.path.exists("out"):
+        os.makedirs("out")
+
+
+def wiped_by_every_rank(comm):
+    shutil.rmtree("out", ignore_errors=True)
+    os.makedirs("out", exist_ok=True)
+
+
 RACES = {
     "no barrier": save_then_load(lambda comm: None),
     "another rank's broadcast": save_then_load(lambda comm: comm.broadcast(X, 2)),
@@ -142,6 +153,8 @@ RACES = {
             written_past_the_barrier,
             cache_made_by_whoever_is_first,
             log_truncated,
+            made_after_a_test,
+            wiped_by_every_rank,
         )
     },
 }
@@ -160,6 +173,16 @@ def makes_folders(comm):
     Path("deep/er").mkdir(parents=True, exist_ok=True)
     Path(f"out/{comm.rank}/x").write_text("x")
     Path(f"deep/{comm.rank}").write_text("x")
+
+
+def makes_folders_after_tests(comm):
+    if not os.path.exists("a"):
+        os.makedirs("a", exist_ok=True)
+    if not os.path.exists("b") and comm.rank == 0:
+        os.makedirs("b")
+    with contextlib.suppress(FileExistsError):
+        if not os.path.exists("c"):
+            os.mkdir("c")
 
 
 def publishes(comm):
@@ -253,6 +276,7 @@ SOUND = {
         for program in (
             appends,
             makes_folders,
+            makes_folders_after_tests,
             publishes,
             locks,
             locks_by_creating,

@@ -62,7 +62,7 @@ class Poster:
                     dtype = posted.sources[0].dtype
                     reduction = choose_reduction(options["op"], dtype, backend, self.comm.size)
                     options["op"] = reduction.op
-            is_watched = self.pending.stream.guards and getattr(opts, "asyncOp", True)
+            is_watched = self.pending.stream.guards and _is_left_pending(opts)
             if is_watched:
                 posted.is_allocated = _watch_storage(tensors)
             self._start(posted, reduction, options, reads is writes, is_watched)
@@ -159,6 +159,12 @@ class Poster:
                 raise UnsupportedError("gloo reduces sparse tensors only by SUM; pass a dense one")
         sum_sparse(self.comm, tensor)
         return Work(self.pending, [], [tensor])
+
+
+def _is_left_pending(opts: Any) -> bool:
+    """Whether the program may go on before the call is waited for, and must leave it alone."""
+    is_async = getattr(opts, "asyncOp", None)
+    return not private.is_abandoned_by_torch() if is_async is None else is_async
 
 
 def _watch_storage(tensors: Tensors) -> Callable[[], bool]:

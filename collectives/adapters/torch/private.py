@@ -162,6 +162,12 @@ def is_pipeline_message() -> bool:
     return _caller_named("_batch_p2p", "torch.distributed.pipelining.schedules") is not None
 
 
+def is_abandoned_by_torch() -> bool:
+    """Under `join`, DDP reduces one tensor again and again, and neither waits nor reads it."""
+    module = "torch.nn.parallel.distributed"
+    return _caller_named("_match_unused_params_allreduce", module) is not None
+
+
 def _caller_named(function: str, module: str) -> FrameType | None:
     frame: FrameType | None = sys._getframe(2)
     while frame is not None:
