@@ -197,6 +197,12 @@ class Stream:
         for posted in list(self._pending):
             self._complete(posted, waiting, is_abandoned=posted.peer is None)
 
+    def finish_on_device(self, waiting: Waiting = nullcontext) -> None:
+        """The program has synchronised its device, which waits for every stream."""
+        for posted in list(self._pending):
+            if posted.backend in ON_STREAMS:
+                self._complete(posted, waiting)
+
     def drop_all(self) -> None:
         self._pending.clear()
 

@@ -10,6 +10,7 @@ from collectives._checks.waivers import how_to_waive
 from collectives._diagnostics.callsite import NOWHERE, Site
 from collectives._diagnostics.format import format_table
 from collectives.errors import RaceError
+from fakehccl.races.paths import is_ignored
 
 Stack = tuple[Site, ...]
 """The innermost few lines of the user's code."""
@@ -50,7 +51,9 @@ class Access:
 
     @property
     def site(self) -> Site:
-        return self.stack[0] if self.stack else NOWHERE
+        """The innermost line that is not in an installed package, if there is one."""
+        own = (site for site in self.stack if not is_ignored(site[0]))
+        return next(own, self.stack[0] if self.stack else NOWHERE)
 
 
 def race_error(first: Access, second: Access) -> RaceError:

@@ -267,7 +267,7 @@ class History:
         """A rank that came too early has failed by now, and this access is what it lacked."""
         for rank in self._world.waits.lost:
             miss, failure = self._misses.get(rank), self._world.ranks[rank].failure
-            if miss is None or failure is None or failure.site != miss.site:
+            if miss is None or failure is None or failure.site not in miss.stack:
                 continue
             is_needed = access.path == miss.path or access.path in _ancestors(miss.path)
             if is_needed and not self._clocks.has_seen(access.rank, rank, miss.epoch):

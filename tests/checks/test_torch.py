@@ -41,7 +41,7 @@ def test_on_mpi():
         ("shapes", "uneven_all_gather-gloo"),
         ("streams", "unbatched_ring-nccl"),
         ("streams", "opposite_orders-nccl"),
-        ("tags", "tags_crossed-nccl"),
+        ("tags,streams", "tags_crossed-nccl"),
     ],
 )
 def test_each_check_can_be_waived(check, name):
@@ -83,6 +83,16 @@ def test_torchs_pipelines_pass_on_nccl(name):
         return stages[0].submod.weight.grad is not None
 
     assert on_backend("nccl", program, 3) == [True] * 3
+
+
+def test_synchronising_the_device_completes_pending_calls():
+    def program(rank, group):
+        x = torch.ones(1, device=f"cuda:{rank}")
+        dist.all_reduce(x, group=group, async_op=True)
+        torch.cuda.synchronize()
+        return x.item()
+
+    assert on_backend("nccl", program, device="cuda") == [2, 2]
 
 
 def test_abandoned_calls_do_not_pile_up_on_gloo():

@@ -164,7 +164,9 @@ class Poster:
 def _is_left_pending(opts: Any) -> bool:
     """Whether the program may go on before the call is waited for, and must leave it alone."""
     is_async = getattr(opts, "asyncOp", None)
-    return not private.is_abandoned_by_torch() if is_async is None else is_async
+    if is_async is None:
+        return not private.is_blocking_message() and not private.is_abandoned_by_torch()
+    return bool(is_async)
 
 
 def _watch_storage(tensors: Tensors) -> Callable[[], bool]:

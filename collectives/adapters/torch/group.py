@@ -98,6 +98,9 @@ class ProcessGroup(GroupHooks, _Base):  # type: ignore[misc]
         """Wait for the Works that nobody has waited on."""
         self._poster.pending.finish_all()
 
+    def finish_on_device(self) -> None:
+        self._stream.finish_on_device(self._poster.pending.waiting())
+
     def shutdown(self) -> None:
         self.finish()
         if self._owns_comm:

@@ -162,6 +162,11 @@ def is_pipeline_message() -> bool:
     return _caller_named("_batch_p2p", "torch.distributed.pipelining.schedules") is not None
 
 
+def is_blocking_message() -> bool:
+    """`send` and `recv` reach a group just as `isend` and `irecv` do."""
+    return any(_caller_named(name, _C10D) for name in ("send", "recv"))
+
+
 def is_abandoned_by_torch() -> bool:
     """Under `join`, DDP reduces one tensor again and again, and neither waits nor reads it."""
     module = "torch.nn.parallel.distributed"

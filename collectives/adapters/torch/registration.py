@@ -127,6 +127,12 @@ def finish_groups() -> None:
         group.finish()
 
 
+def synchronize_device(device: object = None) -> None:
+    """As `torch.cuda.synchronize` does, complete the calls on nccl and hccl groups."""
+    for group in live_groups():
+        group.finish_on_device()
+
+
 def _create_group(request: Any, options: object) -> ProcessGroup:
     default = dist.group.WORLD
     if isinstance(default, ProcessGroup):

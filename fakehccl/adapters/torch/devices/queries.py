@@ -16,6 +16,7 @@ from typing import Any, NoReturn
 import torch
 
 from collectives.adapters.torch.private import Name
+from collectives.adapters.torch.registration import synchronize_device
 from collectives.errors import UnsupportedError
 from fakehccl.adapters.imports import is_users_frame
 from fakehccl.adapters.torch.devices import streams
@@ -79,7 +80,8 @@ USES: dict[str, Function] = {
         "set_device set_device_index set_device_idx", lambda device: pretence.set_device(device)
     ),
     **_each("current_device current_device_index current_device_idx", lambda: pretence.index),
-    **_each("init synchronize set_per_process_memory_fraction", _constant(None)),
+    "synchronize": synchronize_device,
+    **_each("init set_per_process_memory_fraction", _constant(None)),
     **_each("reset_peak_memory_stats reset_accumulated_memory_stats", _constant(None)),
     **_each("reset_max_memory_allocated reset_max_memory_cached", _constant(None)),
     **_each("mem_get_info get_memory_info", lambda device=None: (_properties().total_memory,) * 2),
