@@ -119,7 +119,10 @@ class ProcessGroup(GroupHooks, _Base):  # type: ignore[misc]
         with profiled(self.name(), "all_reduce", tensors):
             lists = [[tensor] for tensor in tensors]
             return self._together(
-                [self._post("all_reduce_coalesced", both, both, opts, op=_op(opts)) for both in lists]
+                [
+                    self._post("all_reduce_coalesced", both, both, opts, op=_op(opts))
+                    for both in lists
+                ]
             )
 
     @never_compiled
