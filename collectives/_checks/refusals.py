@@ -9,15 +9,11 @@ class RefusedArgumentError(UnsupportedError, ValueError):
     """Real backends raise a RuntimeError or a ValueError for these, so it is both."""
 
 
-class OverlapError(BufferModifiedError, ValueError):
-    """Two outputs share memory."""
-
-
 def explain(title: str, rank: int, rows: list[Row], advice: str, check: str) -> str:
     table = format_table({row: [rank] for row in rows})
     return f"{title}\n{table}\n{advice}\n{how_to_waive(check)}"
 
 
-def overlap_error(rank: int, rows: list[Row], which: str) -> OverlapError:
+def overlap_error(rank: int, rows: list[Row], which: str) -> BufferModifiedError:
     advice = "On hardware one result would overwrite the other. Give each an array of its own."
-    return OverlapError(explain(f"{which} share memory", rank, rows, advice, "buffers"))
+    return BufferModifiedError(explain(f"{which} share memory", rank, rows, advice, "buffers"))

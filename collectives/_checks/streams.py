@@ -85,6 +85,19 @@ class Posted:
         return "main" if self.peer is None or self.batch is not None else "messages"
 
 
+class Finished(Work[Any]):
+    """Stands for a blocking call, which also completes the earlier ones on its stream."""
+
+    def __init__(self, result: object) -> None:
+        self._result = result
+
+    def wait(self) -> Any:
+        return self._result
+
+    def done(self) -> bool:
+        return True
+
+
 # A framework's rank is a process, so these are one rank's. Calls on two groups can race too.
 _streams: WeakSet[Stream] = WeakSet()
 

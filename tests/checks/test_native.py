@@ -18,7 +18,10 @@ def test_an_out_that_overlaps_a_pending_one_is_refused_at_once(comm):
     flat = np.zeros(6)
     first = comm.iall_reduce(np.ones(3), out=flat[0::2])
     second = comm.iall_reduce(np.ones(3), out=flat[1::2])
-    with pytest.raises(ValueError, match=r"(?s)share memory.*flat\[0::2\].*flat\[4:5\].*--waive"):
+    with pytest.raises(
+        collectives.BufferModifiedError,
+        match=r"(?s)share memory.*flat\[0::2\].*flat\[4:5\].*--waive",
+    ):
         comm.all_reduce(np.ones(1), out=flat[4:5])
     first.wait(), second.wait()
     assert comm.iall_reduce(np.ones(1), out=flat[4:5]).wait() == 2

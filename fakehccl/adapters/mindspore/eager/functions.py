@@ -13,9 +13,11 @@ from mindspore.ops.function import comm_func as ops_comm_func
 
 from collectives.errors import UnsupportedError
 from fakehccl.adapters.mindspore import groups, requests
+from fakehccl.adapters.mindspore.eager import streams
 from fakehccl.adapters.mindspore.eager.gradients import refuse_recorded
-from fakehccl.adapters.mindspore.eager.operators import Handle, as_input, checking
-from fakehccl.adapters.mindspore.eager.tensors import check_outputs, to_array, write
+from fakehccl.adapters.mindspore.eager.operators import as_input, checking
+from fakehccl.adapters.mindspore.eager.streams import Handle
+from fakehccl.adapters.mindspore.eager.tensors import check_outputs, to_array
 from fakehccl.adapters.mindspore.mode import Patch
 from fakehccl.adapters.mindspore.requests import Request, request
 
@@ -35,9 +37,8 @@ def _into(self: Any, call: Request, inputs: Any, outputs: Any, is_async: bool) -
         if call.kind not in ("reduce", "gather") or call.options["root"] == comm.rank:
             check_outputs(outputs, data.dtype, call.result_size(comm, data.size))
     if is_async:
-        return None, Handle((call.start(comm, data), outputs))
-    if (result := call.run(comm, data)) is not None:
-        write(outputs, result)
+        return None, Handle(streams.start(call, data, inputs, outputs))
+    streams.run(call, data, inputs, outputs)
     return None, Handle()
 
 
@@ -124,15 +125,14 @@ def _all_to_all_by_matrix(
 
 
 def _barrier(self: Any, group: str, is_async: bool) -> _Result:
-    comm = groups.communicator(group)
     if is_async:
-        return None, Handle((comm.ibarrier(), ()))
-    comm.barrier()
+        return None, Handle(streams.start(request("barrier", group)))
+    streams.run(request("barrier", group))
     return None, Handle()
 
 
 def _send(self: Any, x: Any, dst: int, group: str, tag: int) -> _Result:
-    return None, Handle((groups.communicator(group).isend(to_array(x), dst, tag=tag), ()))
+    return None, Handle(streams.start(request("send", group, dst=dst, tag=tag), to_array(x), [x]))
 
 
 def _receive(self: Any, out: Any, tag: int, src: int, group: str) -> _Result:
@@ -142,14 +142,18 @@ def _receive(self: Any, out: Any, tag: int, src: int, group: str) -> _Result:
 def _batch(
     self: Any, tensors: Sequence[Any], group: str, kinds: Sequence[int], peers: Sequence[int]
 ) -> _Result:
-    comm, arrays = groups.communicator(group), [to_array(tensor) for tensor in tensors]
+    arrays = [to_array(tensor) for tensor in tensors]
     calls = requests.batched(group, [kind == ops_comm_func.TYPE_ISEND for kind in kinds], peers)
     parts = list(zip(calls, tensors, arrays, strict=True))
     for call, tensor, array in parts:
         if call.kind == "recv":
             refuse_recorded(self.name, [tensor])
             check_outputs([tensor], array.dtype, array.size)
-    return None, Handle(*[(call.start(comm, array), [tensor]) for call, tensor, array in parts])
+    waits = [
+        streams.start(call, array, [tensor], [tensor] * (call.kind == "recv"), batch=calls)
+        for call, tensor, array in parts
+    ]
+    return None, Handle(*waits)
 
 
 _SERVED: dict[str, Callable[..., _Result]] = {

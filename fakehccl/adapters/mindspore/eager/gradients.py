@@ -19,6 +19,7 @@ from mindspore.ops.function.grad import grad_func
 from collectives._calls.arrays import Array
 from collectives.errors import UnsupportedError
 from fakehccl.adapters.mindspore import groups
+from fakehccl.adapters.mindspore.eager import streams
 from fakehccl.adapters.mindspore.eager.tensors import to_array, to_tensor
 from fakehccl.adapters.mindspore.mode import Patch
 from fakehccl.adapters.mindspore.requests import Request, request
@@ -78,7 +79,7 @@ def _gradient(call: Request, attributes: Mapping[str, Any], x: Array, y: Array, 
     group = attributes.get("group_back", call.group)
 
     def run(kind: str, data: Array, **options: object) -> Any:
-        return request(kind, group, **options).run(groups.communicator(group), data)
+        return streams.run(request(kind, group, **options), data)
 
     def is_root() -> bool:
         return groups.rank_in(group) == root

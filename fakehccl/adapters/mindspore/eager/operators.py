@@ -17,12 +17,13 @@ from mindspore.mint.nn.layer import _functions
 from mindspore.ops.auto_generate import gen_ops_prim
 from mindspore.ops.operations import comm_ops
 
-from collectives import Communicator, Work
+from collectives import Communicator
 from collectives._calls import access
 from collectives._calls.arrays import Array
 from fakehccl.adapters.mindspore import groups, requests
-from fakehccl.adapters.mindspore.eager import gradients
-from fakehccl.adapters.mindspore.eager.tensors import poisoned, to_array, to_tensor, write
+from fakehccl.adapters.mindspore.eager import gradients, streams
+from fakehccl.adapters.mindspore.eager.streams import Handle
+from fakehccl.adapters.mindspore.eager.tensors import poisoned, to_array, to_tensor
 from fakehccl.adapters.mindspore.mode import Patch
 from fakehccl.adapters.mindspore.requests import Request
 
@@ -38,20 +39,6 @@ DTYPES = {
     "Send": ("int8", "int32", "float16", "bfloat16", "float32", "float64"),
 }
 """What MindSpore lets these operators take on Ascend. It lets the others take any."""
-
-
-class Handle:
-    """What MindSpore's `CommHandle` waits on. The results reach their tensors at that moment."""
-
-    def __init__(self, *parts: tuple[Work[Any], Sequence[Any]]) -> None:
-        self._parts = parts
-
-    def wait(self) -> None:
-        for work, outputs in self._parts:
-            result = work.wait()
-            if result is not None:
-                write(outputs, result)
-        self._parts = ()
 
 
 @contextmanager
@@ -79,9 +66,9 @@ def template(shape: Sequence[int], dtype: Any) -> Array:
 
 
 def _run(name: str, call: Request, x: Any, attributes: Mapping[str, Any]) -> Any:
-    with checking(call) as comm:
+    with checking(call):
         data = as_input(name, call, x)
-    result = call.run(comm, data)
+    result = streams.run(call, data, [x])
     # Where there is no result, MindSpore documents a tensor of these shapes that means nothing.
     if call.kind == "send":
         result = data
@@ -111,13 +98,13 @@ def _broadcast(self: Any, tensors: Any) -> tuple[Any, ...]:
 
 
 def _barrier(self: Any) -> None:
-    groups.communicator(self.group).barrier()
+    streams.run(Request("barrier", self.group))
 
 
 def _receive(self: Any, x: Any = None) -> Any:
     """`x` is not read. If it needs a gradient, the result's is sent back to the peer."""
     call = _request(self)
-    result = call.run(groups.communicator(call.group), template(self.shape, self.dtype))
+    result = streams.run(call, template(self.shape, self.dtype))
     return gradients.attach(to_tensor(result), x, call, vars(self))
 
 
@@ -131,11 +118,10 @@ def _batch(self: Any, tensors: Sequence[Any]) -> tuple[Any, ...]:
             f"BatchISendIRecv has op_types {list(self.op_types)}, but {len(sent)} tensors to send "
             f"and {len(expected)} shapes to receive"
         )
-    comm = groups.communicator(self.group)
     arrays = [(sent if is_send else expected).pop(0) for is_send in sends]
     calls = requests.batched(self.group, sends, self.remote_ranks)
-    works = [call.start(comm, array) for call, array in zip(calls, arrays, strict=True)]
-    results = [work.wait() for work in works]
+    waits = [streams.start(*pair, batch=calls) for pair in zip(calls, arrays, strict=True)]
+    results = [wait() for wait in waits]
     return tuple(
         to_tensor(np.zeros((), array.dtype) if result is None else result)
         for array, result in zip(arrays, results, strict=True)
@@ -148,21 +134,21 @@ def _function(self: Any, x: Any, *inputs: object) -> tuple[Any, Handle]:
     with checking(call) as comm:
         data = as_input(self.name, call, x)
     if not inputs[-1]:
-        return gradients.attach(to_tensor(call.run(comm, data)), x, call, {}), Handle()
-    work, shape = call.start(comm, data), data.shape
+        return gradients.attach(to_tensor(streams.run(call, data, [x])), x, call, {}), Handle()
+    shape = data.shape
     if call.kind != "all_reduce":
         shape = (call.result_size(comm, data.size) // max(math.prod(shape[1:]), 1), *shape[1:])
     output = gradients.attach(poisoned(shape, data.dtype), x, call, {})
-    return output, Handle((work, [output]))
+    return output, Handle(streams.start(call, data, [x], [output]))
 
 
 def _start_receive(
     self: Any, tag: int, src: int, shape: Sequence[int], group: str, dtype: Any
 ) -> tuple[Any, Handle]:
     like = template(shape, dtype)
-    work = groups.communicator(group).irecv(src, like=like, tag=tag)
+    call = Request("recv", group, {"src": src, "tag": tag})
     output = poisoned(like.shape, like.dtype)
-    return output, Handle((work, [output]))
+    return output, Handle(streams.start(call, like, (), [output]))
 
 
 def patches() -> Iterator[Patch]:
