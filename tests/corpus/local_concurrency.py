@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from collectives import BufferModifiedError
+from collectives import BufferModifiedError, PeerLostError
 from tests.corpus.verdicts import ALL, passes, raises
 
 
@@ -75,7 +75,8 @@ def out_cleared_before_wait(comm):
     work.wait()
 
 
-@raises(BufferModifiedError, [0], "the out of", shows={0: "from rank 2"})
+@raises(BufferModifiedError, [0], "share memory", shows={0: "from rank 2"})
+@raises(PeerLostError, [1, 2])
 def two_irecvs_into_one_buffer(comm):
     if comm.rank == 0:
         out = np.empty(2)
