@@ -77,7 +77,10 @@ class History:
             self._record(access)
 
     def miss(self, rank: int, kind: Kind, path: str, stack: Stack) -> None:
-        self._misses[rank] = self._access(rank, kind, path, stack)
+        access = self._misses[rank] = self._access(rank, kind, path, stack)
+        for place in (path, *_ancestors(path)):
+            if (removal := self._unordered(access, place, Kind.REMOVE)) and not is_polling(stack):
+                raise race_error(removal, access)
 
     def is_repeat(self, rank: int, path: str, stack: Stack) -> bool:
         """Whether the rank is polling, and has tried this before."""

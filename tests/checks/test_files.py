@@ -153,14 +153,13 @@ RACES = {
             written_past_the_barrier,
             cache_made_by_whoever_is_first,
             log_truncated,
+            removed_while_read,
+            folder_renamed_early,
             made_after_a_test,
             wiped_by_every_rank,
         )
     },
 }
-
-# In some schedules these find the file gone, or do not see it at all.
-RACES_IN_RANK_ORDER = [removed_while_read, folder_renamed_early, shards_merged_early]
 
 
 def appends(comm):
@@ -309,10 +308,9 @@ def test_a_race_is_found(name, engine, seed):
 
 
 @pytest.mark.parametrize("engine", ["thread", "process"])
-@pytest.mark.parametrize("program", RACES_IN_RANK_ORDER)
-def test_a_race_with_a_removal_or_a_listing_is_found(program, engine):
+def test_a_listing_does_not_order_the_contents(engine):
     with pytest.raises(RaceError):
-        fakehccl.run(program, 3, engine=engine)
+        fakehccl.run(shards_merged_early, 3, engine=engine)
 
 
 @every_run

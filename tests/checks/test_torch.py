@@ -1,6 +1,7 @@
 """Buffers, groups, streams and files under PyTorch."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ from torch.distributed import pipelining
 import fakehccl
 from collectives import RaceError, UnsupportedError
 from fakehccl.adapters.torch import distributed
+from tests.checks.reports import REPORTS
 from tests.checks.torch_cases import CASES, SIZE, describe, judge, run_case
 from tests.support.mpi import mpiexec
 
@@ -127,3 +129,20 @@ def test_savers_that_do_not_use_open(library, tmp_path):
         fakehccl.run(program, 2, args=([0, 1], float, True))
     with pytest.raises(RaceError, match=r"(?s)rank 0  writes.*save\(.*rank 1  reads.*load\("):
         fakehccl.run(program, 2, args=([0], float, False))
+
+
+@pytest.mark.parametrize("name", REPORTS)
+def test_a_public_report(name, tmp_path, monkeypatch):
+    program, expected = REPORTS[name]
+    size = 4 if "four ranks" in program.__doc__ else 2
+
+    def body(comm, bug):
+        with distributed(comm):
+            program(comm.rank, bug)
+
+    for bug in (False, True):
+        (folder := tmp_path / str(bug)).mkdir()
+        monkeypatch.chdir(folder)
+        results = fakehccl.run(body, size, args=(bug,), return_exceptions=True)
+        errors = "\n".join(describe(error) for error in results if error is not None)
+        assert re.search(expected, errors) if bug else not errors, errors

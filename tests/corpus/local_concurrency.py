@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from collectives import BufferModifiedError, PeerLostError
+from collectives import BufferModifiedError
 from tests.corpus.verdicts import ALL, passes, raises
 
 
@@ -76,16 +76,13 @@ def out_cleared_before_wait(comm):
 
 
 @raises(BufferModifiedError, [0], "share memory", shows={0: "from rank 2"})
-@raises(PeerLostError, [1, 2])
 def two_irecvs_into_one_buffer(comm):
     if comm.rank == 0:
         out = np.empty(2)
-        first = comm.irecv(1, out=out)
+        first = comm.irecv(1, out=out)  # <- 0
         second = comm.irecv(2, out=out)  # <- 0
         first.wait()
         second.wait()
-    elif comm.rank < 3:
-        comm.send(np.full(2, float(comm.rank)), 0)
 
 
 @passes
