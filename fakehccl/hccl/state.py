@@ -26,11 +26,11 @@ from fakehccl.runtime.world import World
 
 __tracebackhide__ = True
 
-framework_size: Callable[[], int] | None = None
-"""Gives the lone rank's size while `rank_size` is 1. Tests written for the old stub rely on it."""
+framework_size: Callable[[int], int] | None = None
+"""Gives the lone rank's size from its `rank_size`. Tests written for the old stub rely on it."""
 
 framework_rank: Callable[[], int] | None = None
-"""Likewise gives its rank while `rank_id` is 0."""
+"""Gives its rank while `rank_id` is 0."""
 
 
 @dataclass
@@ -95,8 +95,9 @@ class LoneRank:
 
     @property
     def size(self) -> int:
-        is_unset = self.rank_size == 1 and self.rank_table is None
-        return framework_size() if is_unset and framework_size else self.rank_size
+        if framework_size and self.rank_table is None:
+            return framework_size(self.rank_size)
+        return self.rank_size
 
     @property
     def cluster(self) -> Cluster:

@@ -49,6 +49,7 @@ def test_slices_follow_rank_id_within_one_test(compiler, context):
 @pytest.mark.parametrize(("size", "rank"), [(8, 5), (32, 22), (4, 3)])
 @pytest.mark.parametrize("named_by", ["rank_id", "global_rank"])
 def test_a_rank_holds_its_rows_of_the_whole(compiler, size, rank, named_by):
+    Hccl().rank_size = 64  # left by an earlier test
     if named_by == "rank_id":
         Hccl().rank_id = rank
     shard_over(size, **({} if named_by == "rank_id" else {"global_rank": rank}))

@@ -57,6 +57,9 @@ class _Router:
                     return probe.compile_for_cpu(attempt)
                 except probe.NeedsPeers:
                     self._eager.add(owner)
+                except RuntimeError:  # it may hold an operator that only Ascend has
+                    if not (mode.compiles and mode.device == "Ascend" and is_alone()):
+                        raise
             if not (mode.compiles and is_alone()):
                 return None
         with for_ascend():

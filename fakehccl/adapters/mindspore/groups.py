@@ -153,9 +153,11 @@ class _NeverHits(dict[str, int]):
         return False
 
 
-def _device_num() -> int:
+def _device_num(rank_size: int) -> int:
+    """MindSpore's compiler tests leave `rank_size` behind them, and expect `device_num` to win."""
     context = auto_parallel_context()
-    return int(context.get_device_num()) if context.get_device_num_is_set() else 1
+    is_followed = (rank_size == 1 or mode.compiles) and context.get_device_num_is_set()
+    return int(context.get_device_num()) if is_followed else rank_size
 
 
 def _global_rank() -> int:
