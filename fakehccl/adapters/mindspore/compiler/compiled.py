@@ -14,6 +14,7 @@ from mindspore.graph.api import _DEFAULT_JIT_CONFIG, _pynative_executor
 from fakehccl.adapters.mindspore import groups
 from fakehccl.adapters.mindspore.compiler import calls, defaults, mindir, native, values
 from fakehccl.adapters.mindspore.refusals import communicating_primitives
+from fakehccl.hccl import manage
 
 __tracebackhide__ = True
 
@@ -45,10 +46,8 @@ def for_ascend() -> Iterator[None]:
         mock.patch.dict(os.environ, MS_DEV_PRECOMPILE_ONLY="1"),
         native.targeting_ascend(_ANSWERS),
     ):
-        try:
-            yield
-        finally:
-            _forget_world()
+        _forget_world(groups.size_of(manage.WORLD))
+        yield
 
 
 def _nothing() -> int:
@@ -58,8 +57,9 @@ def _nothing() -> int:
 vars(_nothing)["__jit_function__"] = True
 
 
-def _forget_world() -> None:
-    """The compiler would keep this world's members for the next graph, whatever its size.
+@functools.lru_cache(maxsize=1)
+def _forget_world(size: int) -> None:
+    """The compiler keeps the last graph's world, so this must run whenever `size` changes.
 
     It lets go of them only at the end of a compile, and only under the flag for MindSpore's own
     tests. That flag also drops the check of `device_num`, so it is set for an empty graph alone.
