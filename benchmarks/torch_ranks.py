@@ -120,6 +120,30 @@ def memory(folder: str) -> list[Figure]:
     ]
 
 
+def script_for_gpus() -> str:
+    """The transformer example, with the edits that it would need on hardware."""
+    text = Path(SCRIPT).read_text()
+    for old, new in {
+        'dist.init_process_group("gloo")': 'dist.init_process_group("nccl")',
+        "torch.manual_seed(0)": "torch.cuda.set_device(rank); torch.manual_seed(0)",
+        "(Transformer())": "(Transformer().cuda(), device_ids=[rank])",
+        "subsequent_mask(LENGTH)": "subsequent_mask(LENGTH, x.device)",
+        ".chunk(size)[rank]": ".chunk(size)[rank].cuda()",
+    }.items():
+        assert old in text, old
+        text = text.replace(old, new)
+    return text
+
+
+def devices(folder: str) -> list[Figure]:
+    (script := Path(folder, "on_gpus.py")).write_text(script_for_gpus())
+    both = [*fakehccl_run(4), SCRIPT], [*fakehccl_run(4), "--device", "cuda", str(script)]
+    rounds = [[finish(command) for command in both] for _ in range(3)]
+    assert losses_in(rounds[0][0].output) == losses_in(rounds[0][1].output) != []
+    plain, served = (min(run.seconds for run in runs) for runs in zip(*rounds, strict=True))
+    return [Figure("DDP transformer with `--device cuda`", served / plain, "x the CPU copy", 1.3)]
+
+
 def measure() -> list[Figure]:
     with tempfile.TemporaryDirectory() as folder:
-        return [*memory(folder), *times(folder)]
+        return [*memory(folder), *times(folder), *devices(folder)]
