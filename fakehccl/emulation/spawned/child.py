@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import os
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -82,7 +83,7 @@ class SpawnedHost(Host):
         self._hub, self._choices = hub, choices
         self._remote: RemoteRank | None = None
         self._world = ExitStack()
-        self._served = serve_frameworks(self)
+        atexit.register(serve_frameworks(self).close)
 
     def meet(self, job: str, rank: int, size: int, timeout: float | None) -> None:
         """Each start of the comm layer makes a new world, as an error may have broken the last."""

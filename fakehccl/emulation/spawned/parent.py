@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 import socket
 import subprocess
@@ -11,6 +12,7 @@ from contextlib import ExitStack, contextmanager
 from multiprocessing.process import BaseProcess
 from typing import Any
 
+from fakehccl.adapters import registry
 from fakehccl.emulation.spawned.child import Choices, Run, Ticket
 from fakehccl.runtime.engines.process.link import Link
 
@@ -30,6 +32,9 @@ def emulating_children(choices: Choices) -> Iterator[None]:
             return
         if not hubs:
             hubs.append(stack.enter_context(_hub()))
+        for adapter in registry.loaded():  # once here, and not in every fork
+            for name in (*adapter.preload, adapter.hooks_module):
+                importlib.import_module(name)
         ours, theirs = socket.socketpair()
         with ours, theirs:
             hubs[0].send(None, [ours.fileno()])
