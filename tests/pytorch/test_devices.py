@@ -68,6 +68,8 @@ def test_names_copies_and_queries(comm):
     assert isinstance(generator, torch.Generator)
     assert torch.equal(torch.randn(8, 4, generator=generator, device=gpu), batch())
     torch.cuda.manual_seed(1)
+    with torch.random.fork_rng(devices=[0]):
+        torch.rand(1, device=gpu)
     assert torch.equal(torch.randn(8, 4, device=gpu), batch())
 
     stream, start, end = torch.cuda.Stream(), torch.cuda.Event(True), torch.cuda.Event(True)

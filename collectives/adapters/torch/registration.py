@@ -63,16 +63,19 @@ def serve_every_backend() -> Callable[..., Any]:
             return create_served(*args, **kwargs)
         return create(*args, **kwargs)
 
-    set_others_timeout = private.set_group_timeout.get()
+    set_others_timeout = (
+        private.set_group_timeout.get() if private.set_group_timeout.exists else None
+    )
 
     def set_timeout(timeout: timedelta, group: Any = None) -> None:
         if isinstance(found := group or dist.group.WORLD, ProcessGroup):
             found.set_timeout(timeout)
-        else:
+        elif set_others_timeout is not None:
             set_others_timeout(timeout, group)
 
     private.create_group.set(create_group)
-    private.set_group_timeout.set(set_timeout)
+    if set_others_timeout is not None:
+        private.set_group_timeout.set(set_timeout)
     private.give_nccl_a_version()
     serve_operators()
     return create

@@ -274,7 +274,9 @@ def translating_devices() -> Iterator[None]:
     generator = _GeneratorType("Generator", (_TorchGenerator,), {"__module__": "torch"})
     patches = [
         _editing(Name(_DDP, "DistributedDataParallel.__init__"), _ddp),
-        Name(_DDP, "DistributedDataParallel._passing_sync_batchnorm_handle").replaced(_nothing),
+        Name(_DDP, "DistributedDataParallel._passing_sync_batchnorm_handle").replaced(
+            _nothing, if_present=True
+        ),
         Name(_MESH, "DeviceMesh.device_type").replaced(
             property(_mesh_device_type), if_present=True
         ),

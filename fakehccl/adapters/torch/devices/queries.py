@@ -146,8 +146,9 @@ def chooser(kind: str | None, name: str, served: Function) -> Chooser:
             if name == "manual_seed_all":  # torch.manual_seed seeds the devices too
                 pretence.pending_seed = None
             is_told = kind is None and frame.f_code.co_name in _TOLD_OF_THE_ACCELERATOR
-            return served if is_told and pretence.kind else None
-        if pretence.kind is None and is_users_frame(frame):
+            if not is_told and name not in USES:  # else it has been handed a device's name
+                return None
+        elif pretence.kind is None and is_users_frame(frame):
             if name in USES:
                 named = parse(args[0]) if args else None
                 pretence.use(kind or (named and named[0]))
