@@ -17,7 +17,7 @@ from collectives.adapters.torch.calls import Poster, Tensors
 from collectives.adapters.torch.errors import BackendDeadlockError, timing_out
 from collectives.adapters.torch.monitoring import monitored_barrier
 from collectives.adapters.torch.pending import Work
-from collectives.adapters.torch.private import GroupHooks, Store, never_compiled
+from collectives.adapters.torch.private import GroupHooks, PrefixStore, Store, never_compiled
 from collectives.adapters.torch.profiling import profiled
 from collectives.communicator import Communicator
 
@@ -66,7 +66,7 @@ class ProcessGroup(GroupHooks, _Base):  # type: ignore[misc]
             comm = self.comm.split(min(ranks) if own in ranks else None)
         if comm is None:
             return None
-        store = dist.PrefixStore(f"{group_name}/", self._store)
+        store = PrefixStore(f"{group_name}/", self._store)
         group = ProcessGroup(comm, store, self.backend, timeout, owns_comm=True)
         group.setGroupName(group_name)
         group.setGroupDesc(group_desc or "split")
@@ -217,7 +217,7 @@ class ProcessGroup(GroupHooks, _Base):  # type: ignore[misc]
     def barrier(self, opts: Any = None) -> Work:
         work = self._post("barrier", [], [], opts)
         timeout = getattr(opts, "timeout", None)
-        work.timeout = timeout if timeout and timeout > timedelta(0) else None
+        work.own_timeout = timeout if timeout and timeout > timedelta(0) else None
         return work
 
     @never_compiled

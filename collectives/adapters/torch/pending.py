@@ -79,7 +79,7 @@ class Work(dist.Work):
     ) -> None:
         super().__init__()
         self._pending, self._calls, self._results = pending, calls, results
-        self.timeout: timedelta | None = None
+        self.own_timeout: timedelta | None = None
 
     @classmethod
     def of_nothing(cls) -> "Work":
@@ -94,7 +94,7 @@ class Work(dist.Work):
     def wait(self, timeout: timedelta | None = None) -> bool:
         for call in self._calls:
             assert self._pending is not None
-            self._pending.finish(call, timeout or self.timeout)
+            self._pending.finish(call, timeout or self.own_timeout)
         return True
 
     @never_compiled

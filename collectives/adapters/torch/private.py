@@ -17,9 +17,10 @@ from collectives.errors import UnsupportedError
 if TYPE_CHECKING:  # torch.distributed exports these only at run time
     from torch._C._distributed_c10d import FileStore as FileStore
     from torch._C._distributed_c10d import HashStore as HashStore
+    from torch._C._distributed_c10d import PrefixStore as PrefixStore
     from torch._C._distributed_c10d import Store as Store
 else:
-    from torch.distributed import FileStore, HashStore, Store  # noqa: F401
+    from torch.distributed import FileStore, HashStore, PrefixStore, Store  # noqa: F401
 
 __tracebackhide__ = True
 
@@ -308,7 +309,7 @@ _script_stand_ins: list[object] = []
 def register_device(name: str, module: object) -> None:
     """Let `torch.device` take this name, but keep torch's code from seeing an accelerator."""
     accelerator, cpu = torch._C._accelerator_getAccelerator(), torch.device("cpu")
-    torch.utils.rename_privateuse1_backend(name)
+    Name("torch.utils", "rename_privateuse1_backend")(name)
     Name("torch", "_register_device_module")(name, module)
     Name("torch", "_C._get_accelerator").set(lambda check=False: cpu)
     Name("torch", "_C._accelerator_getAccelerator").set(lambda: accelerator)

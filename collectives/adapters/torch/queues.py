@@ -6,6 +6,8 @@ from typing import Any
 
 import torch.distributed as dist
 
+from collectives.adapters.torch.private import PrefixStore
+
 __tracebackhide__ = True
 
 
@@ -36,15 +38,15 @@ class Queues:
 def serve_queues_under_prefixes() -> None:
     """Torch hands out our store inside one or more PrefixStores."""
     for name in ("queue_push", "queue_pop", "queue_len"):
-        if hasattr(dist.PrefixStore, name):
-            served = _ours_or(getattr(dist.PrefixStore, name), getattr(Queues, name))
-            setattr(dist.PrefixStore, name, served)
+        if hasattr(PrefixStore, name):
+            served = _ours_or(getattr(PrefixStore, name), getattr(Queues, name))
+            setattr(PrefixStore, name, served)
 
 
 def _ours_or(original: Callable[..., Any], ours: Callable[..., Any]) -> Callable[..., Any]:
     def method(store: Any, *args: Any, **kwargs: Any) -> Any:
         innermost = store
-        while isinstance(innermost, dist.PrefixStore):
+        while isinstance(innermost, PrefixStore):
             innermost = innermost.underlying_store
         return (ours if isinstance(innermost, Queues) else original)(store, *args, **kwargs)
 

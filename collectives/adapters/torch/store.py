@@ -56,6 +56,8 @@ def _store_of_other_backend(comm: Communicator) -> Store:
 
 
 class _TorchStore(Queues, Store):
+    timeout: timedelta
+
     def __init__(self, shared: SharedStore, prefix: str) -> None:
         super().__init__()
         self._shared, self._prefix = shared, prefix

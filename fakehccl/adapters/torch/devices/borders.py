@@ -74,7 +74,7 @@ def _mesh(arguments: Arguments) -> None:
     if parse(kind) is not None:
         pretence.use(kind)
         arguments["device_type"] = "cpu"
-        vars(arguments["self"])["_is_on_devices"] = True
+        arguments["self"]._is_on_devices = True
         if not pretence.has_set_device:  # torch chooses one here too
             own = os.environ.get("LOCAL_RANK", dist.get_rank() if dist.is_initialized() else 0)
             pretence.set_device(int(own) % pretence.count())

@@ -50,6 +50,10 @@ def _properties(device: object = None) -> SimpleNamespace:
     )
 
 
+def _free_and_total(device: object = None) -> tuple[int, int]:
+    return (total := _properties(device).total_memory), total
+
+
 @contextmanager
 def _using_device(device: object) -> Iterator[None]:
     before = pretence.index
@@ -84,7 +88,7 @@ USES: dict[str, Function] = {
     **_each("init set_per_process_memory_fraction", _constant(None)),
     **_each("reset_peak_memory_stats reset_accumulated_memory_stats", _constant(None)),
     **_each("reset_max_memory_allocated reset_max_memory_cached", _constant(None)),
-    **_each("mem_get_info get_memory_info", lambda device=None: (_properties().total_memory,) * 2),
+    **_each("mem_get_info get_memory_info", _free_and_total),
     "get_device_properties": _properties,
     "get_device_name": lambda device=None: _properties(device).name,
     "get_device_capability": _constant(_CAPABILITY),

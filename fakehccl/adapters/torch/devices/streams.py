@@ -20,7 +20,7 @@ _default_streams: dict[torch.device, Stream] = {}
 
 class Stream(torch.Stream):
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        return super().__new__(cls, "cpu")  # type: ignore[call-arg]
+        return super().__new__(cls, "cpu")
 
     def __init__(self, device: object = None, priority: int = 0, **kwargs: Any) -> None:
         pretence.use(None)
@@ -70,7 +70,7 @@ class Event(torch.Event):
     """Its times are those of the CPU."""
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        return super().__new__(cls, "cpu")  # type: ignore[call-arg]
+        return super().__new__(cls, "cpu")
 
     def __init__(self, enable_timing: bool = False, *args: Any, **kwargs: Any) -> None:
         self._has_timing = enable_timing
