@@ -17,6 +17,7 @@ from types import CodeType, TracebackType
 from typing import Any, NamedTuple
 
 from collectives._diagnostics.format import add_note, format_error
+from fakehccl.adapters.registry import hidden_packages
 from fakehccl.jobs.tracebacks import entries_of, is_accident
 
 __tracebackhide__ = True
@@ -190,11 +191,13 @@ def _describe(entry: TracebackType) -> _Frame:
     line = entry.tb_lineno or code.co_firstlineno
     position: Any = (line, line, 0, 0) if None in found else found
     names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    hides = frame.f_locals.get("__tracebackhide__", frame.f_globals.get("__tracebackhide__"))
+    # A compiler's frames can hold handles to what it has freed, and their repr would crash.
+    package = str(frame.f_globals.get("__name__")).partition(".")[0]
     values = {}
-    for name in names:
+    for name in () if hides is True or package in hidden_packages() else names:
         with suppress(Exception):
             values[name] = reprlib.repr(frame.f_locals[name])
-    hides = frame.f_locals.get("__tracebackhide__", frame.f_globals.get("__tracebackhide__"))
     return _Frame(
         # Without its module's name, a frame in which our own code went wrong is not dropped.
         None if is_accident(entry) else frame.f_globals.get("__name__"),
