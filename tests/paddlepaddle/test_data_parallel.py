@@ -3,6 +3,7 @@ import paddle
 import paddle.distributed as dist
 import pytest
 from paddle import nn
+from paddle.distributed import fleet
 
 import fakehccl
 from collectives import MismatchError
@@ -84,3 +85,17 @@ def test_unused_parameters_that_would_go_wrong_on_hardware_fail(steps, words):
         fakehccl.run(program, 2)
     assert "test_data_parallel.py:" in str(caught.value)
     assert "find_unused_parameters=True" in str(caught.value)
+
+
+def test_recompute_fails_as_under_paddles_own_reducer():
+    class Recomputed(Branches):
+        def forward(self, x):
+            return fleet.utils.recompute(self.branches[1], self.branches[0](x).tile([1, 2]))
+
+    def program(comm):
+        dist.init_parallel_env()
+        model = paddle.DataParallel(Recomputed())
+        model(batch()[0]).sum().backward()
+
+    with pytest.raises(MismatchError, match="use no_sync and then fused_allreduce_gradients"):
+        fakehccl.run(program, 2)

@@ -6,7 +6,13 @@ from paddle.distributed import fleet, get_rank
 from paddle.distributed.launch.main import launch
 
 import fakehccl
-from collectives import BufferModifiedError, DeadlockError, MismatchError, UnsupportedError
+from collectives import (
+    BufferModifiedError,
+    CollectiveError,
+    DeadlockError,
+    MismatchError,
+    UnsupportedError,
+)
 from tests.paddlepaddle.programs.models import start_fleet
 
 pytestmark = pytest.mark.paddle
@@ -80,6 +86,35 @@ def test_pending_calls_may_follow_each_other_on_one_tensor(comm):
     dist.all_reduce(x, sync_op=False)  # nobody need wait for it
 
 
+def test_a_ring_of_unbatched_messages_is_a_deadlock():
+    def program(rank):
+        tasks = dist.isend(paddle.ones([2]), 1 - rank), dist.irecv(paddle.ones([2]), 1 - rank)
+        for task in tasks:
+            task.wait()
+
+    with pytest.raises(DeadlockError, match=r"dist.isend"):
+        run(program)
+    run(program, waive="streams")
+
+
+def test_two_groups_in_opposite_orders_are_an_error():
+    def program(rank):
+        groups = [dist.new_group(), dist.new_group()][:: 1 - 2 * rank]
+        for task in [dist.all_reduce(paddle.ones([2]), group=g, sync_op=False) for g in groups]:
+            task.wait()
+
+    with pytest.raises(CollectiveError, match="--waive streams"):
+        run(program)
+
+
+@pytest.mark.ranks(2)
+def test_on_gloo_a_call_is_done_when_it_returns(comm):
+    paddle.set_device("cpu")
+    dist.init_parallel_env()
+    dist.all_reduce(x := paddle.ones([2]), sync_op=False)
+    assert (dist.get_backend(), x.tolist()) == ("GLOO", [2, 2])
+
+
 @pytest.mark.ranks(2)
 def test_blocking_and_non_blocking_calls_match(comm):
     dist.init_parallel_env()
@@ -124,6 +159,7 @@ def test_what_is_not_served_is_refused_by_name(comm):
         "margin_cross_entropy": lambda: paddle.nn.functional.margin_cross_entropy(x, counts),
         "to_static": lambda: dist.DistModel(layer, None),
         "get_stream": lambda: group.process_group.get_stream,
+        "stream or event": paddle.device.Stream,
         "TCP store": lambda: paddle.base.core.create_or_get_global_tcp_store().get("key"),
         "rpc": lambda: dist.rpc.init_rpc("worker"),
         "gloo_init_parallel_env": lambda: dist.gloo_init_parallel_env(comm.rank, 2, "127.0.0.1:1"),
@@ -150,3 +186,21 @@ def test_ranks_draw_alike_only_after_a_seed():
     paddle.seed(3)
     seeded = fakehccl.run(lambda comm: paddle.rand([2]).tolist(), 2)
     assert seeded == [paddle.rand([2]).tolist()] * 2
+
+
+def test_a_compiled_function_that_communicates_is_refused():
+    def doubled(x):
+        dist.all_reduce(y := 2 * x)
+        return y
+
+    def total(x):
+        return x.sum()
+
+    def sharded(rank):
+        x = dist.shard_tensor(paddle.ones([2]), dist.ProcessMesh([0, 1]), [dist.Shard(0)])
+        paddle.jit.to_static(total, full_graph=True)(x)
+
+    with pytest.raises(Exception, match="all_reduce_ in a static graph is not served"):
+        run(lambda rank: paddle.jit.to_static(doubled)(paddle.ones([1])))  # in Paddle's own type
+    with pytest.raises(UnsupportedError, match="to_static over distributed tensors"):
+        run(sharded)

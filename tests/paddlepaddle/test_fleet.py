@@ -11,6 +11,7 @@ from paddle.distributed.fleet.utils.mix_precision_utils import (
 )
 from paddle.distributed.sharding import group_sharded_parallel
 
+from collectives import UnsupportedError
 from tests.paddlepaddle.programs import models
 from tests.paddlepaddle.programs.models import start_fleet
 
@@ -37,8 +38,13 @@ def test_tensor_and_data_parallel_together(comm, device):
 @pytest.mark.ranks(4)
 @pytest.mark.parametrize(
     ("degrees", "chunks"),
-    [({"pp": 4}, 1), ({"pp": 2, "dp": 2}, 1), ({"pp": 4}, 2)],
-    ids=["four stages", "two replicas", "interleaved"],
+    [
+        ({"pp": 4}, 1),
+        ({"pp": 2, "dp": 2}, 1),
+        ({"pp": 4}, 2),
+        ({"pp": 4, "options": {"use_batch_p2p_comm": False, "overlap_p2p_comm": True}}, 2),
+    ],
+    ids=["four stages", "two replicas", "interleaved", "overlapped"],
 )
 def test_pipeline(comm, degrees, chunks):
     start_fleet(micro_batches=6 if chunks == 1 else 12, **degrees)
@@ -57,7 +63,7 @@ def test_pipeline(comm, degrees, chunks):
     ids=str,
 )
 def test_sharded_optimizer_state(comm, options):
-    start_fleet(sharding=2, sharding_options=options)
+    start_fleet(sharding=2, options=options)
     model = models.mlp()
     optimizer = models.optimizer_of(model)
     if "split_param" in options:  # it needs gradients that stay at one address
@@ -103,6 +109,18 @@ def test_cross_entropy_ignores_labels_and_takes_large_logits(comm):
 
 
 @pytest.mark.ranks(2)
+def test_a_row_layer_cuts_its_input_but_does_not_scramble_its_gradient(comm):
+    whole = models.linear(0, 4, 2)
+    layer = models.rows_of(whole, start_fleet(mp=2).get_model_parallel_group(), False)
+    x = paddle.to_tensor(models.draw(0, 3, 4), stop_gradient=False)
+    assert_close(layer(x).detach(), whole(x).detach())
+    layer(x[:1]).sum().backward()
+    assert_close(x.grad[0], whole.weight.detach().sum(1))
+    with pytest.raises(UnsupportedError, match="pass input_is_parallel=True"):
+        layer(x).sum().backward()
+
+
+@pytest.mark.ranks(2)
 def test_sequence_parallel_layers(comm):
     group = start_fleet(mp=2).get_model_parallel_group()
     first = sequence.ColumnSequenceParallelLinear(4, 12, has_bias=False, gather_output=False)
@@ -124,6 +142,7 @@ def test_sequence_parallel_layers(comm):
 def test_a_device_has_its_name_and_replays_dropout(comm, device):
     paddle.set_device(device)
     assert paddle.get_device() == f"{device}:{comm.rank}"
+    assert paddle.device.cuda.device_count() == 2
     x = paddle.to_tensor([1.0] * 64, place=f"{device}:0").to(device).cuda()
     x = paddle.to_tensor(x, place=paddle.CUDAPlace(0), stop_gradient=False)
     layer = nn.Sequential(nn.Dropout(0.5), nn.PReLU()).to(device)

@@ -104,6 +104,7 @@ class Devices:
             yield Patch(owner, "_get_paddle_place", _with_devices(owner._get_paddle_place))
         for owner in (*modules, paddle.device.cuda):
             yield Patch(owner, "synchronize", lambda device=None: synchronize())
+            yield Patch(owner, "device_count", _count_devices)
         yield Patch(paddle.device.cuda, "empty_cache", lambda: None)
         yield Patch(paddle.Tensor, "cuda", lambda tensor, device_id=None, blocking=True: tensor)
         yield Patch(paddle.Tensor, "cpu", to_cpu)
@@ -133,6 +134,11 @@ def _named(name: object) -> _Device | None:
         return None
     kind = "npu" if match[1].lower() == "npu" else "gpu"
     return _Device(kind, int(match[2] or _own_index(kind)))
+
+
+def _count_devices(device: object = None) -> int:
+    """The ranks of this server. A script that starts its own has none."""
+    return int(os.environ.get("PADDLE_LOCAL_SIZE", "0"))
 
 
 def _own_index(kind: str) -> int:

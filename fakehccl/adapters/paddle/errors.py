@@ -18,7 +18,7 @@ from fakehccl.adapters.paddle.patching import Patch
 
 __tracebackhide__ = True
 
-_raised_in_backward: list[list[CollectiveError]] = []
+_raised_in_backward: list[list[BaseException]] = []
 """One list for each backward pass under way: recomputation nests them."""
 
 _deferred: list[BaseException] = []
@@ -35,15 +35,19 @@ def remembered() -> Iterator[None]:
     try:
         yield
     except CollectiveError as error:
-        for raised in _raised_in_backward:
-            raised.append(error)
+        _remember(error)
         raise
+
+
+def _remember(error: BaseException) -> None:
+    for raised in _raised_in_backward:
+        raised.append(error)
 
 
 def _keeping_errors(backward: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(backward)
     def run(*args: Any, **kwargs: Any) -> Any:
-        raised: list[CollectiveError] = []
+        raised: list[BaseException] = []
         _raised_in_backward.append(raised)
         try:
             return backward(*args, **kwargs)
@@ -71,6 +75,7 @@ def callback(function: Callable[..., Any]) -> Callable[..., Any]:
         except BaseException as error:
             if not _deferred:
                 _deferred.append(error)
+                _remember(error)
                 _raise_on_return(sys._getframe(1))
             return None
 

@@ -14,9 +14,12 @@ from paddle.distributed.communication.group import Group
 import collectives
 from collectives import Communicator, MismatchError, UnsupportedError
 from collectives._calls import access
+from collectives._checks.launch_order import LaunchCount
+from collectives._checks.waivers import how_to_waive
 from collectives._diagnostics.callsite import call_site, format_site
 from collectives._diagnostics.format import format_ranks
 from collectives.registry import current_world
+from fakehccl.adapters.paddle.calls.posting import Poster
 from fakehccl.adapters.paddle.calls.process_group import ProcessGroup
 from fakehccl.adapters.paddle.device import Devices
 from fakehccl.adapters.paddle.patching import Patch
@@ -35,6 +38,7 @@ class Groups:
         self._host, self._devices = host, devices
         self._world: Communicator | None = None
         self._made: list[ProcessGroup] = []
+        self._family: list[LaunchCount] = []
 
     def world(self) -> Communicator:
         if self._world is None:
@@ -49,7 +53,7 @@ class Groups:
     def finish(self) -> None:
         """Wait for the tasks that nobody has waited on."""
         for group in self._made:
-            group.stream.finish_all()
+            group.poster.finish_all()
 
     def patches(self) -> Iterator[Patch]:
         init, create_impl = Group.__init__, "_new_process_group_impl"
@@ -81,6 +85,7 @@ class Groups:
 
     def _create(self, backend: str, number: int, rank: int, ranks: list[int]) -> ProcessGroup:
         comm = self.world()
+        _check_backend(backend)
         if backend == "auto":
             backend = self._devices.backend
         if number == 0:
@@ -93,8 +98,10 @@ class Groups:
             self._host.say(f"Paddle's backend {backend!r} is replaced by 'hccl' on {where}")
         else:
             comm = comm.group(ranks)
-            _require_one_number(comm, number)
-        self._made.append(ProcessGroup(comm, backend))
+            if not access.is_waived(comm, "groups"):
+                _require_one_number(comm, number)
+        poster = Poster(comm, backend, str(number), self._family)
+        self._made.append(ProcessGroup(comm, backend, poster))
         return self._made[-1]
 
 
@@ -122,7 +129,8 @@ def _require_one_number(comm: Communicator, number: int) -> None:
             f"{format_ranks(behind)} had called new_group fewer times than the other members when "
             f"the group of {format_ranks(comm.world_ranks)} was made, at {format_site(site)}\n"
             "On hardware they would wait for each other under different group ids. "
-            "Call new_group on every rank, members or not, in the same order."
+            "Call new_group on every rank, members or not, in the same order.\n"
+            + how_to_waive("groups")
         )
 
 

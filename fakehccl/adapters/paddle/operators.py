@@ -11,8 +11,11 @@ from paddle import Tensor, _C_ops, _legacy_C_ops
 from paddle.base import core
 from paddle.distributed.communication.group import _GroupManager
 from paddle.distributed.communication.reduce import _get_reduce_op
+from paddle.distributed.fleet.layers.mpu import mp_ops
 
 from collectives import UnsupportedError
+from collectives._diagnostics.callsite import call_site, format_site
+from fakehccl.adapters.paddle import errors
 from fakehccl.adapters.paddle.calls.process_group import ProcessGroup
 from fakehccl.adapters.paddle.patching import Patch
 
@@ -35,6 +38,7 @@ def patches() -> Iterator[Patch]:
     }
     for name, function in served.items():
         yield Patch(_C_ops, name, _eager_only(name, function))
+    yield Patch(mp_ops, "c_split_eager", _Split)
     yield Patch(_legacy_C_ops, "c_identity", _identity, is_new=True)
 
 
@@ -87,8 +91,28 @@ def _all_gather(x: Tensor, group: ProcessGroup) -> Tensor:
 
 
 def _sync_comm_stream(tensors: list[Tensor], ring: int) -> list[Tensor]:
-    _group(ring).stream.finish_all()
+    _group(ring).poster.finish_all()
     return tensors
+
+
+class _Split(_PyLayer):  # type: ignore[misc]
+    """Fleet's own cuts the last dim but joins the gradient along the first, which scrambles it."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, group: Any, rank: int, size: int) -> Tensor:
+        ctx.group, ctx.site = group.process_group, call_site()
+        return _split(x, rank, size)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        if gradient._numel() > gradient.shape[-1]:
+            with errors.remembered():
+                raise UnsupportedError(
+                    f"the RowParallelLinear at {format_site(ctx.site)} has "
+                    "input_is_parallel=False, for which Paddle scrambles the input's gradient on "
+                    "every device; pass input_is_parallel=True, and give each rank its columns"
+                )
+        return _all_gather(gradient, ctx.group).reshape([*gradient.shape[:-1], -1])
 
 
 class _Concat(_PyLayer):  # type: ignore[misc]

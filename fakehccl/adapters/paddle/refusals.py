@@ -4,6 +4,7 @@ import importlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import paddle
 import paddle.distributed as dist
 from paddle import _C_ops, _legacy_C_ops
 from paddle.base import core
@@ -12,16 +13,16 @@ from paddle.distributed.auto_parallel.static.engine import Engine
 from paddle.distributed.fleet.base.role_maker import Gloo, PaddleCloudRoleMaker
 from paddle.distributed.fleet.meta_optimizers.meta_optimizer_base import MetaOptimizerBase
 from paddle.distributed.rpc import rpc
+from paddle.jit.dy2static.pir_partial_program import PartialProgramLayer
 
 from fakehccl.adapters.paddle.patching import Patch, refusal
 
 __tracebackhide__ = True
 
-_USE_FUNCTIONS = "use the functions of paddle.distributed"
 _STAY_DYNAMIC = "run the model in dynamic mode"
 
 _OPERATORS = {
-    _USE_FUNCTIONS: (
+    "use the functions of paddle.distributed, outside any to_static": (
         "all_to_all barrier broadcast broadcast_ c_allgather c_allreduce_sum c_allreduce_sum_ "
         "c_broadcast c_broadcast_ c_concat c_reducescatter c_scatter c_split dist_concat "
         "mp_allreduce_sum mp_allreduce_sum_ p_recv p_recv_array p_send p_send_array "
@@ -52,6 +53,17 @@ def patches() -> Iterator[Patch]:
     yield Patch(collective, "_init_parallel_env", refusal("static graph mode", _STAY_DYNAMIC))
     yield Patch(core.ProcessGroupGloo, "create", refusal("ProcessGroupGloo", "use new_group"))
 
+    run = PartialProgramLayer.call_run_impl_with_hook
+    yield Patch(PartialProgramLayer, "call_run_impl_with_hook", _on_plain_tensors(run))
+
+    streams = refusal(
+        "a device's stream or event", "leave it out, as the CPU runs each operator at once"
+    )
+    for owner in (paddle.device, paddle.device._self, paddle.device.cuda):
+        for name in ("Stream", "Event"):
+            yield Patch(getattr(owner, name), "__init__", streams)
+        yield Patch(owner, "current_stream", streams)
+
     gloo = refusal("gloo_init_parallel_env", "use init_parallel_env and barrier")
     yield Patch(dist, "gloo_init_parallel_env", gloo)
     yield Patch(parallel_with_gloo, "Manager", gloo)
@@ -67,6 +79,17 @@ def patches() -> Iterator[Patch]:
     for name in ("init_server", "run_server", "init_worker"):
         yield Patch(fleet, name, servers)
     yield Patch(PaddleCloudRoleMaker, "_ps_env", servers)
+
+
+def _on_plain_tensors(run: Callable[..., Any]) -> Callable[..., Any]:
+    """A compiled function would take a rank's shard for the whole tensor."""
+    refuse = refusal("paddle.jit.to_static over distributed tensors", _STAY_DYNAMIC)
+
+    def call(layer: Any, inputs: Any, parameters: Any, *more: Any) -> Any:
+        is_plain = not any(tensor.is_dist() for tensor in (*inputs, *parameters))
+        return (run if is_plain else refuse)(layer, inputs, parameters, *more)
+
+    return call
 
 
 def _on_one_rank(sample: Callable[..., Any]) -> Callable[..., Any]:

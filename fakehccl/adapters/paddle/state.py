@@ -61,7 +61,8 @@ def new_rank() -> Iterator[None]:
             stack.callback(setattr, owner, name, getattr(owner, name))
             setattr(owner, name, value)
         stack.enter_context(mock.patch.dict(vars(fleet.fleet)))
-        stack.enter_context(mock.patch.dict(vars(framework.global_var)))
+        if not hasattr(framework.global_var, "_in_auto_parallel_"):  # any ProcessMesh sets it
+            stack.callback(vars(framework.global_var).pop, "_in_auto_parallel_", None)
         stack.enter_context(unique_name.guard(copy.deepcopy(unique_name.generator)))
         if "FLAGS_nccl_nrings" not in os.environ:  # fleet.init sets it, and warns if it is set
             stack.callback(os.environ.pop, "FLAGS_nccl_nrings", None)

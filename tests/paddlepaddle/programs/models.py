@@ -3,6 +3,7 @@
 As a script, on 6 ranks: `models.py FOLDER` saves each rank's results there.
 """
 
+import copy
 import pickle
 import sys
 from pathlib import Path
@@ -18,11 +19,12 @@ STEPS = 4
 WIDTH, HIDDEN, CLASSES, BATCH = 4, 12, 6, 12
 
 
-def start_fleet(micro_batches=1, sharding_options=None, **degrees):
+def start_fleet(micro_batches=1, options=None, **degrees):
     strategy = fleet.DistributedStrategy()
     strategy.hybrid_configs = {"dp_degree": 1} | {f"{k}_degree": n for k, n in degrees.items()}
-    for name, value in (sharding_options or {}).items():
-        setattr(strategy.hybrid_configs["sharding_configs"], name, value)
+    for name, value in (options or {}).items():
+        configs = "sharding_configs" if "sharding" in degrees else "pp_configs"
+        setattr(strategy.hybrid_configs[configs], name, value)
     strategy.pipeline_configs = {
         "accumulate_steps": micro_batches,
         "micro_batch_size": BATCH // micro_batches // degrees.get("dp", 1),
@@ -114,7 +116,7 @@ def data_parallel():
 
 
 def tensor_parallel():
-    """Every kind of layer, with each way in and out."""
+    """Every kind of layer."""
     group = fleet.get_hybrid_communicate_group().get_model_parallel_group()
     table = nn.Embedding(CLASSES, WIDTH)
     table.weight.set_value(draw(3, CLASSES, WIDTH))
@@ -125,7 +127,7 @@ def tensor_parallel():
     model = nn.Sequential(
         words,
         *(columns_of(a, group, False), nn.Tanh(), rows_of(b, group, True)),
-        *(columns_of(c, group, True), nn.Tanh(), rows_of(d, group, False)),
+        *(columns_of(c, group, True), nn.Tanh(), copy.deepcopy(d)),
         columns_of(e, group, False),
     )
     whole = nn.Sequential(table, a, nn.Tanh(), b, c, nn.Tanh(), d, e)

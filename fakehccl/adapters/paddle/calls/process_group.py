@@ -16,7 +16,7 @@ from paddle.base import core
 from collectives import Communicator, UnsupportedError
 from collectives._calls import access
 from collectives._calls.arrays import Array
-from fakehccl.adapters.paddle.calls.stream import Stream, Task
+from fakehccl.adapters.paddle.calls.posting import Poster, Task
 from fakehccl.adapters.paddle.calls.tensors import view
 
 __tracebackhide__ = True
@@ -27,9 +27,9 @@ _OPS = {"SUM": "sum", "PRODUCT": "prod", "MAX": "max", "MIN": "min", "AVG": "avg
 
 
 class ProcessGroup:
-    def __init__(self, comm: Communicator, backend: str) -> None:
+    def __init__(self, comm: Communicator, backend: str, poster: Poster) -> None:
         self.comm = comm
-        self.stream = Stream(comm)
+        self.poster = poster
         self._backend = backend
         self._is_shut_down = False
 
@@ -55,7 +55,7 @@ class ProcessGroup:
         return self
 
     def shutdown(self) -> None:
-        self.stream.finish_all()
+        self.poster.finish_all()
         self._is_shut_down = True
 
     def restart(self) -> None:
@@ -65,10 +65,10 @@ class ProcessGroup:
         """The ranks are connected already."""
 
     def _start_coalescing(self) -> None:
-        self.stream.begin_batch()
+        self.poster.begin_batch()
 
     def _end_coalescing(self, tasks: object = None) -> None:
-        self.stream.end_batch()
+        self.poster.end_batch()
 
     def all_reduce(self, tensor: Tensor, op: Any = core.ReduceOp.SUM, sync_op: bool = True) -> Task:
         return self._post("all_reduce", [tensor], [tensor], sync_op, op=_OPS[op.name])
@@ -186,7 +186,7 @@ class ProcessGroup:
                     "call restart_process_group first"
                 )
             sources, targets = _views(reads), _views(writes)
-        return self.stream.post(kind, sources, targets, sync_op, **options)
+        return self.poster.post(kind, sources, targets, sync_op, **options)
 
     def _require_parts(self, kind: str, parts: Tensors, like: Tensor | None = None) -> None:
         with access.checking_call(self.comm, kind):
