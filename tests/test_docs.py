@@ -24,6 +24,7 @@ def marks_of(page):
     needs = {
         "torch": r"(import|from) torch",
         "mindspore": r"(import|from) mindspore",
+        "paddle": r"(import|from) paddle",
         "launches_mpi": r"\$ .*(mpiexec|--backend mpi)",
     }
     return [getattr(pytest.mark, name) for name, sign in needs.items() if re.search(sign, code)]
