@@ -56,7 +56,7 @@ def open_file(
     if closer is not None:
         _being_written[opened] = current_rank.get()
         # However a file is closed, its lowest layer flushes last, and that does nothing else.
-        buffer = getattr(opened, "buffer", opened)
+        buffer: Any = getattr(opened, "buffer", opened)
         if (raw := getattr(buffer, "raw", None)) is not None:
             raw.flush = closer
         elif type(buffer).__name__ == "FileIO":

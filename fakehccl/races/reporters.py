@@ -10,7 +10,7 @@ from contextvars import ContextVar
 from types import FrameType
 from typing import Any, Protocol
 
-from collectives._diagnostics.callsite import site_of
+from collectives._diagnostics.callsite import Site, site_of
 from collectives.errors import RaceError
 from fakehccl.races.accesses import Kind, Stack
 from fakehccl.races.history import History
@@ -56,7 +56,7 @@ def note_rendezvous() -> None:
 
 
 def user_stack() -> Stack:
-    sites = []
+    sites: list[Site] = []
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and len(sites) < _MOST_LINES:
         sites.append(site := site_of(frame))
@@ -114,6 +114,7 @@ class ProcessReporter:
         # A signal handler or a finalizer may run in the middle of a call, and cannot ask.
         if os.getpid() == self.pid and self._connection._reader != threading.get_ident():
             try:
+                self._connection.catch_up()
                 self._connection.ask(REQUEST, method, *details)
             except RaceError as error:
                 self._fail(error)

@@ -44,11 +44,18 @@ class Connection:
         self._answers: dict[int, tuple[Any, BaseException | None]] = {}
         self._arrival = threading.Condition()
         self._reader: int | None = None
+        self._is_ahead = False
 
     def tell(self, kind: str, *details: object) -> None:
         """Send what needs no answer."""
         if os.getpid() == self.pid:
+            self._is_ahead |= kind == "start_unanswered"
             self.link.send((MAIN, False, kind, *details))
+
+    def catch_up(self) -> None:
+        """Wait until the calls that this thread has started without an answer have been posted."""
+        if self._is_ahead and threading.get_ident() == self._main:
+            self.ask("name")
 
     def ask(self, kind: str, *details: object, descriptors: Sequence[int] = ()) -> Any:
         value, error = self.answer(self.request(kind, *details, descriptors=descriptors))
@@ -64,6 +71,7 @@ class Connection:
                 "set a flag in the handler, and make the call afterwards"
             )
         ticket = next(self._tickets) * (-1 if thread == self._main else 1)
+        self._is_ahead &= ticket > MAIN
         self.link.send((ticket, threading.active_count() > 1, kind, *details), descriptors)
         return ticket
 
