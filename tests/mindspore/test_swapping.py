@@ -93,6 +93,8 @@ def test_ascend_is_served_on_the_cpu(swapped, choose):
     optimizer = ms.nn.Adam(net.trainable_params(), learning_rate=0.5)
     optimizer(ms.grad(net, None, optimizer.parameters)(ones(1, 2)))
     ms.runtime.synchronize()
+    assert ones(1).to("Ascend").move_to("Ascend").item() == 1
+    assert ms.jit(to_half)(ones(1)).dtype == to_half(ones(1)).dtype == ms.float16
     np.testing.assert_allclose(net.weight.asnumpy(), [[0.5, 0.5]], 1e-5)
 
 
@@ -114,6 +116,10 @@ def test_in_place_methods_write_as_on_ascend(swapped):
 
 def total(x):
     return ops.AllReduce()(x) + communication.get_group_size()
+
+
+def to_half(x):
+    return x.to(ms.float16)
 
 
 def double(x):

@@ -4,6 +4,7 @@ The program is told that it has its device. MindSpore's own Python code is told 
 picks kernels by that answer, except where it builds a graph that will be compiled for Ascend.
 """
 
+import functools
 import itertools
 import sys
 from collections.abc import Callable, Iterator
@@ -93,6 +94,17 @@ def _data_sink(
     return lambda: [step(*next(batches)) for _ in range(sink_size)][-1]
 
 
+def _staying_on_the_cpu(move: Callable[..., Any]) -> Callable[..., Any]:
+    def place(value: object) -> object:
+        return "CPU" if isinstance(value, str) and value.startswith("Ascend") else value
+
+    @functools.wraps(move)
+    def method(tensor: Any, *args: object, **kwargs: object) -> Any:
+        return move(tensor, *map(place, args), **{key: place(kwargs[key]) for key in kwargs})
+
+    return method
+
+
 def patches() -> Iterator[Patch]:
     get_param, preprocess = context._Context.get_param, Model._exec_preprocess
     devices = _Devices()
@@ -115,6 +127,8 @@ def patches() -> Iterator[Patch]:
 
     for module in (mindspore, mindspore.train):
         yield module, "data_sink", _data_sink
+    for name in ("to", "move_to"):
+        yield mindspore.Tensor, name, _staying_on_the_cpu(getattr(mindspore.Tensor, name))
     yield Model, "_init", build
     yield Model, "_exec_preprocess", open_dataset
     yield context._Context, "get_param", get_parameter
