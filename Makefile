@@ -8,7 +8,11 @@ PADDLE := .venv/paddle
 # pytest, with an environment's programs (its mpiexec among them) first on the path.
 pytest = PATH="$(CURDIR)/$(1)/bin:$$PATH" $(1)/bin/pytest
 
-.PHONY: demo test test-openmpi test-mindspore test-paddle test-mpi4py lint bench
+.PHONY: environments demo test test-openmpi test-mindspore test-paddle test-mpi4py lint bench
+
+NO_FRAMEWORK := not torch and not mindspore and not paddle
+
+environments: $(MAIN)/.test $(OPENMPI)/.test $(MINDSPORE)/.test $(PADDLE)/.test .venv/mpi4py/test
 
 demo: $(MAIN)/.mpich
 	$(MAIN)/bin/python examples/demo.py
@@ -17,11 +21,15 @@ test: $(MAIN)/.test
 	$(call pytest,$(MAIN)) -n 2 --dist loadfile -m "not mindspore and not paddle and not several_hosts and not mpi4py_suite"
 	$(MAIN)/bin/mpiexec -n 4 $(MAIN)/bin/pytest --with-mpi -m "ranks and not mindspore and not paddle"
 
-# Needs Open MPI and iproute2 from the system, and root, for network namespaces.
+# Needs Open MPI and iproute2 from the system, and root, for network namespaces. Of the tests that
+# start no MPI, it repeats those that lean most on numpy, for its oldest release.
 test-openmpi: $(OPENMPI)/.test
-	$(call pytest,$(OPENMPI)) -n 2 --dist loadfile -m "not torch and not mindspore and not paddle and not mpi4py_suite"
+	$(call pytest,$(OPENMPI)) -n 2 --dist loadfile \
+		-m "(launches_mpi or several_hosts) and $(NO_FRAMEWORK) and not mpi4py_suite"
+	$(call pytest,$(OPENMPI)) -n 2 -m "not launches_mpi and $(NO_FRAMEWORK)" \
+		tests/core tests/checkpoint tests/runtime/test_isolation.py tests/training
 	mpiexec.openmpi --allow-run-as-root --oversubscribe -n 4 \
-		$(OPENMPI)/bin/pytest --with-mpi -m "ranks and not torch and not mindspore and not paddle"
+		$(OPENMPI)/bin/pytest --with-mpi -m "ranks and $(NO_FRAMEWORK)"
 
 test-mindspore: $(MINDSPORE)/.test
 	$(call pytest,$(MINDSPORE)) -m mindspore
@@ -61,7 +69,7 @@ $(MAIN)/.test: pyproject.toml | $(MAIN)/pyvenv.cfg
 	$(@D)/bin/pip install --quiet "torch==2.13.0"
 	$(@D)/bin/pip install --quiet --editable ".[mpich,plot,torch,test,lint]" \
 		expecttest "accelerate==1.16.*" "lightning==2.6.*" "transformers==5.27.*"
-	touch $@
+	touch $@ $(@D)/.mpich
 
 $(OPENMPI)/.test: pyproject.toml | $(OPENMPI)/pyvenv.cfg
 	$(@D)/bin/pip install --quiet --editable ".[mpi,plot,test]" "numpy==1.26.*"
