@@ -65,6 +65,10 @@ class MismatchError(MpiError, errors.MismatchError):
     """A message that does not fit its receive. Programs may catch it by either name."""
 
 
+class OverrunError(MpiError, ValueError):
+    """Counts that reach past a buffer. mpi4py raises the second for those that it can see."""
+
+
 class UnsupportedError(errors.UnsupportedError, NotImplementedError):
     """mpi4py raises the second for what its library lacks, and programs fall back on that."""
 

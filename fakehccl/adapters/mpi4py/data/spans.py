@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from collectives._calls.arrays import Array
+from fakehccl.adapters.mpi4py.constants import error_classes
 from fakehccl.adapters.mpi4py.data.memory import Memory, address_of, at_address
 from fakehccl.adapters.mpi4py.data.typemaps import Places, TypeMap, repeat_places
-from fakehccl.adapters.mpi4py.errors import fail
+from fakehccl.adapters.mpi4py.errors import OverrunError, fail
 from fakehccl.runtime.mpi.protocol import Part, Signature
 
 __tracebackhide__ = True
@@ -83,8 +84,8 @@ class Span:
         else:
             is_known = False
         if not is_known:
-            fail(
-                "ERR_BUFFER",
+            raise OverrunError(
+                error_classes["ERR_BUFFER"],
                 f"{self} need bytes {low:,} to {high:,} of a buffer that has "
                 f"{memory.array.size:,}. MPI would use memory beyond it; check the counts, the "
                 "displacements and the datatype",
