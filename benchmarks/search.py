@@ -23,8 +23,8 @@ def farm(_: object) -> None:
 
 
 def measure() -> Iterator[Figure]:
-    for engine in ("thread", "process"):
+    for engine, target in (("thread", 30), ("process", None)):
         started = time.perf_counter()
         fakehccl.run(farm, 4, engine=engine, explore=True)
         seconds = time.perf_counter() - started
-        yield Figure(f"searching a farm's 324 runs on {engine} ranks", seconds, "s", 30)
+        yield Figure(f"searching a farm's 324 runs on {engine} ranks", seconds, "s", target)

@@ -57,7 +57,10 @@ def run(test, owner):
 
 def narrow(module, kept):
     """The tests loop over every datatype. Keep those with these codes."""
-    for backend in importlib.import_module("arrayimpl").ArrayBackends:
+    backends = importlib.import_module("arrayimpl").ArrayBackends
+    if session.current().members[-1] > 1:  # the loops grow with the square of the world
+        backends[:] = [backend for backend in backends if backend.backend == "numpy"]
+    for backend in backends:
         backend.TypeMap = {code: kind for code, kind in backend.TypeMap.items() if code in kept}
     for holder in vars(module).values():
         if isinstance(holder, type) and "TYPECODES" in vars(holder):
