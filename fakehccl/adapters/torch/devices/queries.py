@@ -50,6 +50,12 @@ def _properties(device: object = None) -> SimpleNamespace:
     )
 
 
+def _memory_stats(device: object = None) -> dict[str, int]:
+    kinds = ("allocated", "reserved", "active", "requested", "inactive_split")
+    keys = [f"{kind}_bytes.all.{when}" for kind in kinds for when in ("current", "peak")]
+    return defaultdict(int, dict.fromkeys([*keys, "num_alloc_retries", "num_ooms"], 0))
+
+
 def _free_and_total(device: object = None) -> tuple[int, int]:
     return (total := _properties(device).total_memory), total
 
@@ -108,7 +114,7 @@ ASKS: dict[str, Function] = {
     **_each("max_memory_reserved memory_cached max_memory_cached", _constant(0)),
     **_each("manual_seed manual_seed_all", lambda seed: pretence.seed_later(int(seed))),
     "device_count": lambda: pretence.count(),
-    "memory_stats": lambda device=None: defaultdict(int),
+    "memory_stats": _memory_stats,
     "memory_summary": _constant("This device is served on the CPU, and has no memory of its own."),
     "is_current_stream_capturing": _constant(False),
     "initial_seed": lambda: pretence.pending_seed or torch.initial_seed(),
