@@ -242,4 +242,7 @@ def test_a_cpu_program_notices_nothing(comm):
     on_device = torch.compile(
         lambda x: x.to("cuda") + torch.arange(2, device="cuda"), backend="aot_eager", fullgraph=True
     )
-    assert on_device(torch.ones(2, device="cuda")).tolist() == [1, 2]
+    x = torch.ones(2, device="cuda")
+    with torch.autocast("cuda"):
+        assert torch.is_autocast_enabled("cuda")
+        assert on_device(x).tolist() == [1, 2]

@@ -236,7 +236,8 @@ class ProcessGroup(GroupHooks, _Base):  # type: ignore[misc]
 
     def recv_anysource(self, tensors: Tensors, tag: int) -> Work:
         backend = machine.backend_for(self.backend, tensors[0])
-        return receive_from_any(self.comm, backend, lambda src: self.recv(tensors, src, tag))
+        with profiled(backend, "recvAnySource", tensors):
+            return receive_from_any(self.comm, backend, lambda src: self.recv(tensors, src, tag))
 
     def begin_batch(self) -> None:
         self._poster.coalescing = self._batch = []

@@ -196,7 +196,9 @@ def _asking_of_the_cpu(name: str, served: str) -> AbstractContextManager[None]:
 
     def choose(frame: FrameType, args: tuple[Any, ...], kwargs: Arguments) -> Function | None:
         given = [*args, *kwargs.values()]
-        is_ours = _is_served(given[0]) if given else is_outsider(module_of(frame))
+        # Not the compiler, which would write our answer back into CUDA's own state.
+        is_told = is_outsider(caller := module_of(frame)) or caller == "torch.amp.autocast_mode"
+        is_ours = is_told and (_is_served(given[0]) if given else is_outsider(caller))
         return (lambda *args, **kwargs: ask("cpu")) if is_ours else None
 
     return standing_in(Name("torch", name), choose)
