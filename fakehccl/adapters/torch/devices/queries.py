@@ -156,7 +156,8 @@ def chooser(kind: str | None, name: str, served: Function) -> Chooser:
             if name == "manual_seed_all":  # torch.manual_seed seeds the devices too
                 pretence.pending_seed = None
             is_told = kind is None and frame.f_code.co_name in _TOLD_OF_THE_ACCELERATOR
-            if not is_told and name not in USES:  # else it has been handed a device's name
+            is_handed_a_device = name in USES and module_of(frame) == "torch.random"  # fork_rng
+            if not is_told and not is_handed_a_device:
                 return None
         elif pretence.kind is None and is_users_frame(frame):
             if name in USES:
