@@ -24,7 +24,7 @@ import traceback
 import warnings
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from tempfile import TemporaryDirectory
 from typing import Any, NoReturn
 
@@ -162,8 +162,11 @@ def main() -> NoReturn:
             with suppress(Exception):  # a rank that needs it will show the error at its own line
                 importlib.import_module(name)
     owners = (finalizer.peek() for finalizer in _keep_finalizers())
-    folders = [found[0] for found in owners if found and isinstance(found[0], TemporaryDirectory)]
-    forker.run(at_end=lambda: [folder.cleanup() for folder in folders])
+    folders = ExitStack()
+    for found in owners:
+        if found and isinstance(found[0], TemporaryDirectory):
+            folders.push(found[0])
+    forker.run(at_end=folders.close)
 
 
 def _keep_finalizers() -> list[weakref.finalize[Any, Any]]:
