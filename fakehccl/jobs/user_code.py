@@ -4,6 +4,7 @@ import os
 import site
 import sys
 import sysconfig
+from functools import cached_property
 from pathlib import Path
 
 import collectives
@@ -15,6 +16,10 @@ class UserCode:
     def __init__(self, *own: str) -> None:
         """`own` are files and folders that count as the user's wherever they are."""
         self._own = tuple(map(_as_prefix, own))
+        self._verdicts: dict[str, bool] = {}
+
+    @cached_property
+    def _libraries(self) -> tuple[str, ...]:
         folders = [
             sysconfig.get_path("stdlib"),
             sysconfig.get_path("scripts"),
@@ -25,8 +30,7 @@ class UserCode:
             # `pip install --target` leaves these beside what it installs.
             *(folder for folder in sys.path if any(Path(folder).glob("*.dist-info"))),
         ]
-        self._libraries = tuple(map(_as_prefix, folders))
-        self._verdicts: dict[str, bool] = {}
+        return tuple(map(_as_prefix, folders))
 
     def includes(self, path: str) -> bool:
         if path not in self._verdicts:

@@ -83,6 +83,20 @@ def test_a_library_may_make_calls_from_its_exit_handler(tmp_path, backend):
     assert answers(launch(tmp_path, source, n=2, backend=backend, env=env)) == [0, 7]
 
 
+@pytest.mark.launches_mpi
+def test_a_small_send_at_exit_that_nobody_receives_is_only_a_warning(tmp_path):
+    source = """
+        import atexit
+        from mpi4py import MPI
+        if comm.rank == 0:
+            atexit.register(MPI.COMM_WORLD.send, None, 1)
+        print(comm.rank)
+    """
+    done = launch(tmp_path, source, n=2, backend="mpi")
+    assert answers(done) == [0, 1]
+    assert "rank 0 sent a message with mpi4py that was never received" in done.stderr
+
+
 @on_both_backends
 @pytest.mark.parametrize(
     "error",

@@ -1,5 +1,6 @@
 """What mpiexec starts for each rank of `fakehccl run --backend mpi`."""
 
+import atexit
 import faulthandler
 import os
 import signal
@@ -124,6 +125,7 @@ class MpiRank(RankHost):
                 f"mpiexec started {world.size} ranks, not {options.size}; "
                 "give the number with -n, and not in --mpiexec-args"
             )
+        atexit.register(self._drop_unreceived)  # before init's, so that it runs once all have ended
         collectives.init("mpi", timeout=None)
         own = f"{socket.gethostname()} {free_port()}".encode().ljust(_LONGEST_ADDRESS)
         world.Allgather(own, everyone := bytearray(len(own) * world.size))
@@ -143,6 +145,16 @@ class MpiRank(RankHost):
         master = (LOOPBACK if is_one_host else hosts[0], port)
         os.environ.update(job_variables(self.rank, cluster, table_file, master))
         return cluster
+
+    def _drop_unreceived(self) -> None:
+        """MPICH aborts if it finalizes with a message that came while we waited for the others."""
+        mpi = load()
+        if os.getpid() != self._pid or mpi.Is_finalized():
+            return
+        status = mpi.Status()
+        while message := mpi.COMM_WORLD.Improbe(status=status):
+            message.Recv(bytearray(status.count))
+            self.say(f"rank {status.source} sent a message with mpi4py that was never received")
 
     def _connect_input(self) -> Link | None:
         """Rank 0 also gets the launcher's own descriptor, so that it can open /dev/stdin."""
