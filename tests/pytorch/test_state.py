@@ -137,7 +137,7 @@ def test_a_second_initialisation_has_a_new_store():
             dist.group.WORLD.get_group_store().check(["old"]),
         )
 
-    assert emulate(program, 2) == [("gloo", 0, False), ("gloo", 1, False)]
+    assert emulate(program, 2) == [("nccl", 0, False), ("nccl", 1, False)]
 
 
 def test_polling_the_store_lets_peers_run():
