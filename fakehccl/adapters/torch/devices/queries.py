@@ -85,6 +85,10 @@ def _each(names: str, function: Function) -> dict[str, Function]:
     return dict.fromkeys(names.split(), function)
 
 
+def _name(device: Any = None) -> Any:
+    return _properties(device).name
+
+
 USES: dict[str, Function] = {
     **_each(
         "set_device set_device_index set_device_idx", lambda device: pretence.set_device(device)
@@ -96,7 +100,7 @@ USES: dict[str, Function] = {
     **_each("reset_max_memory_allocated reset_max_memory_cached", _constant(None)),
     **_each("mem_get_info get_memory_info", _free_and_total),
     "get_device_properties": _properties,
-    "get_device_name": lambda device=None: _properties(device).name,
+    "get_device_name": _name,
     "get_device_capability": _constant(_CAPABILITY),
     "current_stream": streams.current_stream,
     "default_stream": streams.default_stream,
