@@ -89,7 +89,7 @@ def test_one_rank_of_65536_runs_once_and_holds_no_gathered_data():
 
     def program(comm):
         entered.append(comm.rank)
-        manage.create_group("column", 8192, range(comm.rank % 8, 65_536, 8))
+        manage.create_group("column", 8192, [*range(comm.rank % 8, 65_536, 8)])
         terabytes = manage.get_communicator("column").all_gather(Placeholder(2**30, np.float32))
         return terabytes.shape, manage.get_rank_id("column"), manage.get_local_rank_id()
 

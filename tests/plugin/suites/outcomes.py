@@ -29,7 +29,7 @@ def test_after_a_failure(comm):
 
 
 def test_all_fail(comm):
-    with contextlib.suppress(collectives.PeerLostError):
+    with contextlib.suppress(collectives.CollectiveError):
         if comm.rank:  # the first to fail is shown, so rank 0 must be the first on MPI too
             comm.recv(0, like=0)
     raise ValueError("odd" if comm.rank == 1 else "even")
