@@ -154,6 +154,22 @@ def test_polling_the_store_lets_peers_run():
     assert emulate(program, 3) == [[b"yes", b"yes"]] * 3
 
 
+def test_a_programs_own_store_orders_its_files(tmp_path):
+    def program(comm, awaited):
+        store = dist.FileStore(str(tmp_path / f"store {awaited}"), 2)
+        if comm.rank == 1:
+            store.set("early", "1")
+            (tmp_path / awaited).write_text("saved")
+            store.set("late", "1")
+            return None
+        store.wait([awaited])
+        return (tmp_path / awaited).read_text()
+
+    assert fakehccl.run(program, 2, args=("late",)) == ["saved", None]
+    with pytest.raises(collectives.RaceError):
+        fakehccl.run(program, 2, args=("early",))
+
+
 def test_a_subgroup_can_be_the_world():
     def program(comm):
         with fakehccl.adapters.torch.distributed(comm.split(comm.rank % 2)):

@@ -67,10 +67,10 @@ def test_version_1_is_summed_up(summarise):
 
 
 def test_version_1_has_all_that_an_estimate_needs(summarise):
-    # 13.1 us twice, for 1,000 bytes on a link; and 2 * 13 + 0.01 for the broadcast.
+    # 13.05 us twice, for 1,000 bytes on a link; and 2 * 13 + 0.01 for the broadcast.
     assert (
-        "the calls of the busiest rank, 0, add up to 52.21 us."
-        in summarise(SAMPLE, "--chip", 910)[-4]
+        "the calls of the busiest rank, 0, add up to 52.11 us."
+        in summarise(SAMPLE, "--chip", "910B")[-4]
     )
 
 
