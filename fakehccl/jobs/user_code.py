@@ -7,8 +7,6 @@ import sysconfig
 from functools import cached_property
 from pathlib import Path
 
-import collectives
-
 
 class UserCode:
     """A project that is installed in editable mode is the user's own."""
@@ -25,8 +23,8 @@ class UserCode:
             sysconfig.get_path("scripts"),
             *site.getsitepackages(),
             site.getusersitepackages(),
-            *collectives.__path__,
-            str(Path(__file__).parents[1]),
+            # Not by importing them: the pytest plugin loads this, and must not load numpy.
+            *(str(Path(__file__).parents[2] / name) for name in ("collectives", "fakehccl")),
             # `pip install --target` leaves these beside what it installs.
             *(folder for folder in sys.path if any(Path(folder).glob("*.dist-info"))),
         ]

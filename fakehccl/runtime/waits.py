@@ -86,11 +86,10 @@ class Waits:
         self.idle_polls += 1
         self._polled[task] = post
         limit = max(MOST_IDLE_POLLS, FEWEST_IDLE_POLLS_EACH * len(self._polled))
+        if self.scheduler.engine.has_absent_tasks():  # one of them may yet make the call
+            self.idle_polls = 0
         if not self._wake_satisfied() and self.idle_polls >= limit:
-            if self.scheduler.engine.has_absent_tasks():
-                self.idle_polls = 0
-            else:
-                self._declare_deadlock()
+            self._declare_deadlock()
         self.scheduler.pause(task)
 
     def pause(self, task: int) -> None:

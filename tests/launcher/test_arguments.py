@@ -1,6 +1,7 @@
 """A bad command line gets one line that names the cause, before anything has run."""
 
 import os
+import re
 import sysconfig
 
 import pytest
@@ -75,7 +76,7 @@ def test_help_lists_and_explains_each_command(capsys):
     assert status_of(["--help"]) == 0
     overview = capsys.readouterr().out
     for command in COMMANDS:
-        assert f"\n    {command} " in overview
+        assert re.search(rf"\n    {command}\s", overview)
         assert status_of([command, "--help"]) == 0
         assert capsys.readouterr().out.startswith(f"usage: fakehccl {command} ")
 
