@@ -16,4 +16,4 @@ def test_a_suite_for_gpus_runs_unchanged(tmp_path):
     deadlock = run.cases.pop("test_that_deadlocks")
     assert list(run.outcomes.values()) == ["passed"] * 5, run.output
     assert "exited with error code 10" in deadlock.message
-    assert "DeadlockError: ranks 0 and 1 wait for each other" in deadlock.message
+    assert "DeadlockError: ranks 0 and 1 wait for each other" in deadlock.text
