@@ -6,7 +6,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from collectives.errors import UnsupportedError
@@ -33,16 +33,18 @@ def mpi_command(
     mpiexec: str | None = None,
     hostfile: str | None = None,
     flags: Sequence[str] = (),
+    variables: Mapping[str, str] | None = None,
 ) -> Command:
     """What starts `size` processes of `program`, as root and past the core count too."""
     require_mpi4py()
     mpiexec = find_mpiexec(mpiexec)
-    environment = {**os.environ, **one_thread_variables()}
+    environment = {**os.environ, **one_thread_variables(), **(variables or {})}
     argv = [mpiexec, "-n", str(size)]
     if is_open_mpi(mpiexec):
         argv += ["--oversubscribe"] if "--oversubscribe" not in flags else []
         argv += ["--hostfile", hostfile] if hostfile else []
-        argv += [word for name in _FORWARDED if name in environment for word in ("-x", name)]
+        forwarded = [name for name in (*_FORWARDED, *(variables or ())) if name in environment]
+        argv += [word for name in forwarded for word in ("-x", name)]
         is_crowded = hostfile is None and size > _usable_cores()
         environment = _open_mpi_defaults(is_crowded) | environment
     elif hostfile:

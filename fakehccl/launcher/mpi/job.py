@@ -22,7 +22,7 @@ from fakehccl.jobs.processes import adopt_orphans, end_with_parent, kill_descend
 from fakehccl.launcher.launch import Launch
 from fakehccl.launcher.mpi import protocol
 from fakehccl.launcher.mpi.keeper import NEXT_STEP
-from fakehccl.launcher.mpi.orders import INPUT_SOCKET, Orders
+from fakehccl.launcher.mpi.orders import INPUT_SOCKET, Orders, rank_command
 from fakehccl.launcher.mpi.protocol import Stream
 from fakehccl.launcher.options import LaunchOptions
 from fakehccl.runtime.engines.process.link import Link
@@ -72,7 +72,8 @@ class MpiJob:
         options = self._options
         command = mpi_command(
             self._size,
-            Orders(options, socket.gethostname(), self._folder).command(hash_seeds(options.seed)),
+            rank_command(hash_seeds(options.seed)),
+            variables=Orders(options, socket.gethostname(), self._folder).variables(),
             mpiexec=options.mpiexec,
             hostfile=options.hostfile and _plain_copy(options.hostfile, self._folder),
             flags=options.mpiexec_args,

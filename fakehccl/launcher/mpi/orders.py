@@ -1,8 +1,12 @@
-"""What the launcher tells every rank, on mpiexec's command line."""
+"""What the launcher tells every rank, in variables that mpiexec passes on.
+
+Arguments would not do: mpiexec gives `:` a meaning, and Open MPI joins them all in one variable.
+"""
 
 import base64
 import dataclasses
 import json
+import os
 import sys
 import zlib
 from collections.abc import Sequence
@@ -16,7 +20,8 @@ RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "PMI_ID")
 INPUT_SOCKET = "input"
 """In the launcher's scratch folder. Ranks on its host read standard input through this."""
 
-_LONGEST_WORD = 2**15  # Linux takes 128 KiB in one argument, and far more in all
+_PREFIX = "FAKEHCCL_ORDERS_"
+_LONGEST_VALUE = 2**15  # Linux takes 128 KiB in one variable, and far more in all
 
 # Python takes its hash seed only as it starts. So a bare one looks up the rank, and starts another.
 _START = (
@@ -25,8 +30,12 @@ _START = (
     "seeds = sys.argv[1].split(','); "
     "os.environ['PYTHONHASHSEED'] = seeds[rank % len(seeds)]; "
     "main = 'from fakehccl.launcher.mpi.rank import main; main()'; "
-    "os.execv(sys.executable, [sys.executable, '-P', '-c', main, str(rank), *sys.argv[2:]])"
+    "os.execv(sys.executable, [sys.executable, '-P', '-c', main, str(rank)])"
 )
+
+
+def rank_command(hash_seeds: Sequence[str]) -> list[str]:
+    return [sys.executable, "-P", "-c", _START, ",".join(hash_seeds)]
 
 
 class Orders(NamedTuple):
@@ -35,15 +44,16 @@ class Orders(NamedTuple):
     folder: str
     """The launcher's scratch folder, on that host."""
 
-    def command(self, hash_seeds: Sequence[str]) -> list[str]:
-        """The orders are opaque words, as mpiexec gives `:` a meaning."""
+    def variables(self) -> dict[str, str]:
         options = dataclasses.asdict(dataclasses.replace(self.options, table=None))
         packed = zlib.compress(json.dumps([options, self.host, self.folder]).encode())
         text = base64.b64encode(packed).decode()
-        words = [text[at : at + _LONGEST_WORD] for at in range(0, len(text), _LONGEST_WORD)]
-        return [sys.executable, "-P", "-c", _START, ",".join(hash_seeds), *words]
+        starts = enumerate(range(0, len(text), _LONGEST_VALUE))
+        return {f"{_PREFIX}{index:04}": text[at : at + _LONGEST_VALUE] for index, at in starts}
 
     @classmethod
-    def read(cls, words: Sequence[str]) -> "Orders":
+    def take(cls) -> "Orders":
+        """Read the variables, and remove them."""
+        words = [os.environ.pop(name) for name in sorted(os.environ) if name.startswith(_PREFIX)]
         options, host, folder = json.loads(zlib.decompress(base64.b64decode("".join(words))))
         return cls(LaunchOptions(**options | {"script": Script(**options["script"])}), host, folder)

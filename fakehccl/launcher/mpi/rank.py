@@ -45,7 +45,7 @@ _for_life = ExitStack()
 
 
 def main() -> None:
-    rank, orders = int(sys.argv[1]), Orders.read(sys.argv[2:])
+    rank, orders = int(sys.argv[1]), Orders.take()
     pipes = fork_under_keeper(rank, orders.options.script)
     faulthandler.enable()
     signal.signal(UNWIND, signal.default_int_handler)
