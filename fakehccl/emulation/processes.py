@@ -36,7 +36,6 @@ from fakehccl.jobs.outcome import Blame, Failure, Stop
 from fakehccl.jobs.stacks import is_in_debugger
 from fakehccl.jobs.supervisor import Supervisor
 from fakehccl.jobs.user_code import UserCode
-from fakehccl.runtime.compute_threads import one_compute_thread
 
 __tracebackhide__ = True
 
@@ -63,8 +62,7 @@ def run_on_processes(
             for name in modules:  # once here, and not in every rank of every run
                 importlib.import_module(name)
             prepare_for_forks()
-            with one_compute_thread():
-                pickled, template = None, Template.fork(rank)
+            pickled, template = None, Template.fork(rank)
             stack.callback(template.close)
         job = _FunctionJob(settings, stack, template, is_reused=bool(unforkable))
         results = job.run(pickled)

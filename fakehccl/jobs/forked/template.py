@@ -33,7 +33,11 @@ from fakehccl.jobs.forked.files import flush_before_fork, separate_offsets
 from fakehccl.jobs.forked.rank import ForkedRank, Order, Program, become_rank
 from fakehccl.jobs.processes import adopt_orphans, kill_descendants
 from fakehccl.jobs.supervisor import Supervisor
-from fakehccl.runtime.compute_threads import one_thread_variables, stop_openmp_threads
+from fakehccl.runtime.compute_threads import (
+    one_compute_thread,
+    one_thread_variables,
+    stop_openmp_threads,
+)
 from fakehccl.runtime.engines.process.link import Link
 from fakehccl.runtime.timeouts import SECONDS_TO_ANSWER
 from fakehccl.runtime.world import World
@@ -79,7 +83,9 @@ class Template:
             os.setsid()
             link.socket.close()
             _forget_caller()
-            _Forker(Link.over(theirs), as_a_fork).run()
+            # Not in the caller, whose BLAS would start its threads again and let them spin.
+            with one_compute_thread():
+                _Forker(Link.over(theirs), as_a_fork).run()
         except BaseException:
             traceback.print_exc()
         os._exit(1)
