@@ -11,6 +11,9 @@ from typing import NamedTuple
 
 import psutil
 
+GLOO_ABORT = "terminate called without an active exception"
+"""Real gloo now and then aborts as Python exits, with these words."""
+
 _SECONDS_BETWEEN_SAMPLES = 0.5
 _MOST_SECONDS = 900
 
@@ -26,7 +29,7 @@ def fakehccl_run(size: int) -> list[str]:
     return [sys.executable, "-m", "fakehccl", "run", "-n", str(size)]
 
 
-def finish(command: Sequence[str], *, samples_memory: bool = False) -> Finished:
+def finish(command: Sequence[str], *, samples_memory: bool = False, tries: int = 3) -> Finished:
     """Sampling takes a good part of a core, so a run gives either its time or its memory."""
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"}
     peak, started = 0, time.perf_counter()
@@ -45,6 +48,8 @@ def finish(command: Sequence[str], *, samples_memory: bool = False) -> Finished:
             process.terminate()
         output.seek(0)
         text = output.read()
+    if process.returncode and GLOO_ABORT in text and tries > 1:
+        return finish(command, samples_memory=samples_memory, tries=tries - 1)
     if process.returncode:
         raise RuntimeError(f"{' '.join(command)} failed:\n{text}")
     return Finished(text, time.perf_counter() - started, peak / 2**30)

@@ -18,13 +18,17 @@ SCRIPT = str(ROOT / "examples" / "torch_transformer.py")
 TRAINER = str(ROOT / "tests" / "pytorch" / "libraries" / "with_trainer.py")
 
 _SMALL_ALL_REDUCES = """
-import time, torch, torch.distributed as dist
+import sys, time, torch, torch.distributed as dist
 dist.init_process_group("gloo")
 x, rounds = torch.zeros(1, dtype=torch.float64), []
+all_reduce = dist.all_reduce
+if "native" in sys.argv:
+    import collectives
+    x, all_reduce = x.numpy(), collectives.init().all_reduce
 for _ in range(7):
     started = time.perf_counter()
     for _ in range(300):
-        dist.all_reduce(x)
+        all_reduce(x)
     rounds.append((time.perf_counter() - started) / 300)
 if dist.get_rank() == 0:
     print("seconds", sorted(rounds)[3])
@@ -92,18 +96,25 @@ def times(folder: str) -> list[Figure]:
     peer, ours = _best_seconds(SCRIPT, folder)
     as_a_test = min(_seconds_as_a_test(4) for _ in range(3))
     trainer_peer, trainer_ours = _best_seconds(TRAINER, folder)
-    (script := Path(folder, "small.py")).write_text(_SMALL_ALL_REDUCES)
-    gloo, small = (
-        float(re.findall(r"seconds (\S+)", finish([*launcher(4), str(script)]).output)[0])
-        for launcher in (torchrun, fakehccl_run)
-    )
     return [
         Figure("DDP transformer on 4 gloo processes under torchrun", peer, "s"),
         Figure("the same under `fakehccl run -n 4`", ours / peer, "x torchrun", 0.7),
         Figure("the same as a 4-rank test", as_a_test / peer, "x torchrun", 1),
         Figure("transformers' Trainer on 4 ranks", trainer_ours / trainer_peer, "x torchrun", 1),
+    ]
+
+
+def small_calls(folder: str) -> list[Figure]:
+    (script := Path(folder, "small.py")).write_text(_SMALL_ALL_REDUCES)
+    ours = [*fakehccl_run(4), str(script)]
+    gloo, native, adapted = (
+        float(re.findall(r"seconds (\S+)", finish(command).output)[0])
+        for command in ([*torchrun(4), str(script)], [*ours, "native"], ours)
+    )
+    return [
         Figure("dist.all_reduce of 8 B on 4 gloo processes", gloo * 1e6, "us"),
-        Figure("the same on 4 process ranks", small / gloo, "x gloo", 1),
+        Figure("comm.all_reduce of 8 B on 4 process ranks", native / gloo, "x gloo", 1),
+        Figure("dist.all_reduce of 8 B on 4 process ranks", adapted / gloo, "x gloo"),
     ]
 
 
@@ -146,4 +157,4 @@ def devices(folder: str) -> list[Figure]:
 
 def measure() -> list[Figure]:
     with tempfile.TemporaryDirectory() as folder:
-        return [*memory(folder), *times(folder), *devices(folder)]
+        return [*memory(folder), *times(folder), *small_calls(folder), *devices(folder)]

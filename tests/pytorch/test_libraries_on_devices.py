@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.torch_ranks import torchrun
 from tests.support.launcher import RUN
 from tests.support.mpi import run_to_end
+from tests.support.torchrun import torchrun
 
 pytestmark = [pytest.mark.torch, pytest.mark.timeout(1500)]
 

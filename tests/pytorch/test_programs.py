@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from fakehccl.jobs.environment import free_port
 from tests.support.launcher import fakehccl_run
 from tests.support.mpi import run_to_end
+from tests.support.torchrun import torchrun
 
 pytestmark = pytest.mark.torch
 
@@ -39,10 +39,8 @@ def launched(tmp_path_factory, *options):
 @pytest.fixture(scope="module")
 def gloo(tmp_path_factory):
     folder = tmp_path_factory.mktemp("gloo")
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=4"]
-    address = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     loopback = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    return results(run_to_end([*torchrun, *address, MAIN, "gloo", folder], env=loopback), folder)
+    return results(run_to_end([*torchrun(4), MAIN, "gloo", folder], env=loopback), folder)
 
 
 @pytest.fixture(scope="module")

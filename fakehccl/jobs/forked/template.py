@@ -19,6 +19,7 @@ import select
 import signal
 import subprocess
 import sys
+import sysconfig
 import threading
 import traceback
 import warnings
@@ -213,6 +214,9 @@ class _Forker:
 
     def run(self, at_end: Callable[[], object] = lambda: None) -> NoReturn:
         adopt_orphans()
+        # Every rank needs these, and would otherwise hold a copy of its own.
+        importlib.import_module("fakehccl.races.primitives")
+        sysconfig.get_paths()
         gc.freeze()  # or each rank's collector would write to, and so copy, every shared object
         self._wakeups = signals, wakeup = os.pipe()
         os.set_blocking(wakeup, False)
