@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import time
 from collections import deque
 from collections.abc import Callable
@@ -21,6 +22,8 @@ from fakehccl.runtime.world import World
 __tracebackhide__ = True
 
 _SECONDS_BETWEEN_LOOKS = 0.01
+_SECONDS_OF_POLLING = 0.0003
+"""In a loop of small calls, waking this process would take as long as the call itself."""
 _LOOKS_WHEN_IDLE = 2
 """A rank loses its turn after this many looks in which none of its threads runs."""
 _LOOKS_WHEN_HELPED = 100
@@ -250,7 +253,11 @@ class ProcessEngine(GreenletEngine):
 
     def _next_request(self, rank: int, peer: _Peer) -> Request:
         processes, idle, helped = self._processes, 0, 0
-        next_look = time.monotonic() + _SECONDS_BETWEEN_LOOKS
+        started = time.monotonic()
+        while not peer.requests and time.monotonic() - started < _SECONDS_OF_POLLING:
+            processes.listen(0)
+            os.sched_yield()  # the rank may be waiting for this very core
+        next_look = started + _SECONDS_BETWEEN_LOOKS
         while not peer.requests:
             processes.listen(_SECONDS_BETWEEN_LOOKS)
             if peer.requests or time.monotonic() < next_look:
