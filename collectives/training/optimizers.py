@@ -84,8 +84,10 @@ class _Optimizer:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take the state that `state_dict` gave, in any layouts. Other keys are ignored.
 
-        layouts = {key: x.layout for key, x in optimizer.state_dict().items()}
-        optimizer.load_state_dict(load(comm, path, layouts))
+        To resume from a checkpoint:
+
+            layouts = {key: x.layout for key, x in optimizer.state_dict().items()}
+            optimizer.load_state_dict(load(comm, path, layouts))
         """
         check_distinct_names(self._states)
         if not isinstance(state, Mapping):
