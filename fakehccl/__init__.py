@@ -1,4 +1,4 @@
-"""An in-process fake of Huawei's HCCL: every rank of a job in one process, moving real data."""
+"""A fake of Huawei's HCCL: it emulates every rank of a job on one machine, with real data."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING

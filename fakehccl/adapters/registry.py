@@ -129,7 +129,7 @@ class Host:
         """Tell the user of a script something, once for the whole job."""
 
     def meet(self, job: str, rank: int, size: int, timeout: float | None) -> None:
-        """The program is starting a comm layer as this rank, at the address `job`.
+        """The program is joining a distributed job as this rank, at the address `job`.
 
         A process that a test has started learns only now that it is a rank, and joins its world.
         """
@@ -159,7 +159,7 @@ class Hooks:
     generator: Generator | None = None
 
     def serve(self, host: Host) -> AbstractContextManager[object]:
-        """Be the framework's comm layer, in a process that is one rank."""
+        """Serve the framework's distributed package, in a process that is one rank."""
         raise NotImplementedError
 
     def prepare_template(self, device: str | None) -> None:
@@ -173,7 +173,7 @@ class Hooks:
         return nullcontext()
 
     def refuse_threads(self) -> AbstractContextManager[object]:
-        """While ranks share this process, make starting the comm layer an error."""
+        """While ranks share this process, make initialising the distributed package an error."""
         return nullcontext()
 
     def survives_fork(self) -> bool:

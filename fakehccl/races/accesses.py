@@ -52,7 +52,7 @@ class Access:
     stack: Stack
     epoch: int
     phase: int
-    """How many times the rank had initialised a framework's comm layer, which all do together."""
+    """How many times the rank had initialised a framework's world, which all do together."""
     digest: bytes | None = None
     """Of what a write left in the file. It is taken only if another write is unordered with it."""
 

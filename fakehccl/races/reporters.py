@@ -61,7 +61,7 @@ def current() -> Reporter | None:
 
 
 def note_rendezvous() -> None:
-    """A framework's comm layer is starting. On hardware, that waits for every rank."""
+    """A framework is initialising communication. On hardware, that waits for every rank."""
     if report := current():
         report("meet")
 

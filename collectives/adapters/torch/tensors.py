@@ -58,7 +58,7 @@ def view(tensor: torch.Tensor, *, reduces: bool, writes: bool) -> Array:
     elif dtype is None:
         if reduces:
             raise UnsupportedError(f"{tensor.dtype} cannot be reduced; convert it to a wider type")
-        dtype = np.dtype(f"u{tensor.element_size()}")  # float8 and its kin travel as their bits
+        dtype = np.dtype(f"u{tensor.element_size()}")  # dtypes such as float8 travel as their bits
     if tensor.numel() == 0:
         return np.empty(0, dtype)
     if tensor.is_conj() or tensor.is_neg():

@@ -18,7 +18,7 @@ __tracebackhide__ = True
 
 def _refuse(*args: object, **kwargs: object) -> NoReturn:
     raise UnsupportedError(
-        "MindSpore's comm layer cannot run on ranks that share a process, as it has one context "
+        "MindSpore cannot communicate on ranks that share a process, as it has one context "
         'and one gradient recorder for all of them; pass engine="process"'
     )
 

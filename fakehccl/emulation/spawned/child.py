@@ -88,7 +88,7 @@ class SpawnedHost(Host):
         atexit.register(serve_frameworks(self).close)
 
     def meet(self, job: str, rank: int, size: int, timeout: float | None) -> None:
-        """Each start of the comm layer makes a new world, as an error may have broken the last."""
+        """Each initialisation makes a new world, as an error may have broken the last."""
         if not 0 <= rank < size:
             raise ValueError(
                 f"this process is rank {rank} of {size}, which cannot be; pass rank= and "

@@ -1,4 +1,4 @@
-"""Makes `x.add_(y)` and its kin change `x`, as they do on Ascend.
+"""Makes `x.add_(y)` and similar methods change `x`, as they do on Ascend.
 
 The CPU wheel returns the result and leaves `x` as it was, so an optimiser written with them would
 never move its weights.

@@ -1,4 +1,4 @@
-"""Operators that name a device: `to` and its kin, and those that make a tensor."""
+"""Operators that name a device: `to`, `cuda` and `npu`, and those that make a tensor."""
 
 from __future__ import annotations
 

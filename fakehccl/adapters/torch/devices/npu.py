@@ -119,7 +119,7 @@ def _contents(name: str) -> dict[str, Any] | None:
 
 
 class _Finder:
-    """Before the pretence has started, only the user's own code finds the package."""
+    """Before pretending has started, only the user's own code finds the package."""
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None

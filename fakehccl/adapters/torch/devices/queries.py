@@ -109,7 +109,7 @@ USES: dict[str, Function] = {
     "get_rng_state": _get_rng_state,
     "set_rng_state": _set_rng_state,
 }
-"""What fails on a machine with no device. A call from the user's code starts the pretence."""
+"""What fails on a machine with no device. A call from the user's code starts pretending."""
 
 ASKS: dict[str, Function] = {
     **_each("is_available is_initialized is_bf16_supported is_tf32_supported", _constant(True)),
@@ -179,7 +179,7 @@ def chooser(kind: str | None, name: str, served: Function) -> Chooser:
 
 @contextmanager
 def answering_queries() -> Iterator[None]:
-    """Until the pretence starts, each gives torch's own answer."""
+    """Until pretending starts, each gives torch's own answer."""
     everything = [(None, name, served) for name, served in _ELSEWHERE.items()]
     everything += [("cuda", name, served) for name, served in _ONLY_FOR_CUDA.items()]  # type: ignore[misc]
     for kind, module in (("cuda", "torch.cuda"), (None, "torch.accelerator")):
