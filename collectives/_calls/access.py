@@ -7,10 +7,10 @@ from dataclasses import replace
 from typing import Any
 
 from collectives._calls.arrays import Array
-from collectives._calls.buffers import arrange
+from collectives._calls.buffers import CallPlan, arrange
 from collectives._calls.dispatch import timed
 from collectives._calls.hooks import Watcher
-from collectives._calls.validate import plan
+from collectives._calls.plans import plan_call
 from collectives._diagnostics.callsite import Site, site_of
 from collectives.backend import Backend
 from collectives.call import Launch
@@ -72,20 +72,20 @@ def run_in_place(comm: Communicator, kind: str, x: Array, launch: Launch, *args:
     if dispatcher.is_closed:
         dispatcher.require_open(kind)
     try:
-        call = plan(kind, backend.rank, backend.world_ranks, x, site, args, launch)
-        event = dispatcher.announce(call, is_blocking=False) if dispatcher.watchers else None
+        plan = plan_call(kind, backend, x, site, args, launch)
+        event = dispatcher.announce(plan.call, is_blocking=False)
     except Exception as error:
         dispatcher.refuse(kind, site, error)
         raise
     with timed(event):
-        dispatcher.run_step(arrange(call, backend.rank, x, x), event)
+        dispatcher.run_step(arrange(plan, backend.rank, x, x), event)
 
 
 def run_unnumbered(comm: Communicator, kind: str, x: Array, site: Site, *args: object) -> Any:
     """A collective that watchers do not see, and that errors do not count as a call."""
     dispatcher = comm._dispatcher
-    step = replace(dispatcher.plan(kind, x, site, args), _follows=True)
-    return dispatcher.run_step(arrange(step, comm.rank, x, None), None)
+    plan = CallPlan(replace(dispatcher.plan(kind, x, site, args).call, _follows=True))
+    return dispatcher.run_step(arrange(plan, comm.rank, x, None), None)
 
 
 def run_on_behalf_of(comm: Communicator, caller: str, kind: str, x: object, *args: object) -> Any:

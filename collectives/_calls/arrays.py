@@ -109,9 +109,14 @@ def raw_bits(array: Array) -> Array:
     return array.view(f"u{size}" if size <= 8 else f"V{size}")
 
 
+def has_padding(dtype: np.dtype[Any] | None) -> bool:
+    """x86's 80-bit longdouble leaves some bytes unused, which hold whatever was there."""
+    is_long = dtype is not None and dtype.char in "gG"
+    return is_long and np.finfo(np.longdouble).nmant == _X87_MANTISSA_BITS
+
+
 def clear_padding(array: Array) -> None:
-    """Zero the bytes that x86's 80-bit longdouble leaves unused, which hold whatever was there."""
-    if array.dtype.char in "gG" and np.finfo(np.longdouble).nmant == _X87_MANTISSA_BITS:
+    if has_padding(array.dtype):
         raw, step = array[..., np.newaxis].view(np.uint8), np.dtype(np.longdouble).itemsize
         for start in range(0, array.itemsize, step):
             raw[..., start + _X87_BYTES : start + step] = 0

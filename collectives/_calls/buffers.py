@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy import empty, ndarray  # Python cannot cache `np.empty`, as numpy has a `__getattr__`
 
-from collectives._calls.arrays import Array, as_target, clear_padding, require_fit
+from collectives._calls.arrays import Array, as_target, clear_padding, has_padding, require_fit
 from collectives._calls.hooks import CallEvent
-from collectives._calls.parts import pack, unpack
+from collectives._calls.parts import is_reordered, pack, unpack
 from collectives.call import GATHERS, POINT_TO_POINT, Call
 from collectives.errors import PlaceholderError
 from collectives.placeholder import RUN_ALL_RANKS, Placeholder, result_placeholder
@@ -18,14 +18,13 @@ from collectives.placeholder import RUN_ALL_RANKS, Placeholder, result_placehold
 __tracebackhide__ = True
 
 _BOTH, _GIVES, _GETS = (True, True), (True, False), (False, True)
-# Whether a rank gives data and whether it gets a result: if it is not the root, and if it is.
+# Of a rank that is not the root.
 _ROLES = {
-    **dict.fromkeys(("all_reduce", "reduce_scatter", "all_gather", "all_to_all"), (_BOTH,)),
-    **dict.fromkeys(("reduce", "gather"), (_GIVES, _BOTH)),
-    **dict.fromkeys(("broadcast", "scatter"), (_GETS, _BOTH)),
-    "send": (_GIVES,),
-    "recv": (_GETS,),
-    "barrier": ((False, False),),
+    **dict.fromkeys(("all_reduce", "reduce_scatter", "all_gather", "all_to_all"), _BOTH),
+    **dict.fromkeys(("reduce", "gather"), _GIVES),
+    **dict.fromkeys(("broadcast", "scatter"), _GETS),
+    "send": _GIVES,
+    "recv": _GETS,
 }
 _IN_PLACE = frozenset({"all_reduce", "broadcast"})
 
@@ -37,39 +36,73 @@ to it. The user gets `result`. It is a plain tuple, as an object would add 5% to
 """
 
 
-def arrange(call: Call, rank: int, x: Any, out: object, may_write_out: bool = True) -> Step:
+class CallPlan:
+    """A call, with what `arrange` would otherwise work out each time that it is made."""
+
+    __slots__ = ("call", "dtype", "is_direct", "is_vector", "sends_ravelled", "shape")
+
+    def __init__(self, call: Call) -> None:
+        self.call = call
+        self.shape, self.dtype = call.result_shape or (), call.dtype
+        self.is_vector = len(self.shape) == 1
+        self.sends_ravelled = _ROLES[call.kind] is _BOTH and not is_reordered(call)
+        """Whether every rank gives its elements in their own order, and gets a result."""
+        self.is_direct = not (
+            call.concat_axis or (call.axis and call.kind in GATHERS) or has_padding(call.dtype)
+        )
+        """Whether what the backend writes is the result, with nothing left to do."""
+
+
+def arrange(plan: CallPlan, rank: int, x: Any, out: Any, may_write_out: bool = True) -> Step:
     """Check `out`, and choose the buffers. This changes none of the user's arrays.
 
     For `recv`, `x` is that of the same `sendrecv`, or None.
     """
-    gives, gets = _ROLES[call.kind][call.root == rank]
-    # A Placeholder raises here, as its values are needed.
-    data = (pack(call, x) if call.axis else x.ravel()) if gives else None
-    if not gets:
-        return call, data, None, None, None
-    is_flat = not (call.concat_axis or (call.axis and call.kind in GATHERS))
-    if out is None:
-        out = target = empty(call.result_shape or (), call.dtype)
-        if is_flat:
-            return call, data, target.ravel(), None, target
+    if plan.sends_ravelled:
+        data = x.ravel()  # a Placeholder raises here, as its values are needed
     else:
-        target = as_target(out, call.result_shape, call.dtype)
-        if is_flat and may_write_out and (buffer := _flat_view(call, target, x, data)) is not None:
-            return call, data, buffer, None, out
-    return call, data, empty(target.size, call.dtype), target, out
+        gives, gets = _roles(plan.call, rank)
+        data = pack(plan.call, x) if gives else None
+        if not gets:
+            return plan.call, data, None, None, None
+    if out is None:
+        out = target = empty(plan.shape, plan.dtype)
+        if plan.is_direct:
+            return plan.call, data, out if plan.is_vector else out.ravel(), None, out
+    elif (
+        out is not x
+        and may_write_out
+        and plan.is_direct
+        and type(out) is ndarray
+        and out.dtype is plan.dtype
+        and out.shape == plan.shape
+        and (flags := out.flags).carray  # writable and contiguous
+        # Two arrays that own their memory are cheap to tell apart.
+        and flags.owndata
+        and data is not None
+        and x.flags.owndata
+    ):
+        return plan.call, data, out if plan.is_vector else out.ravel(), None, out
+    else:
+        target = as_target(out, plan.shape, plan.dtype)
+        may_be_buffer = may_write_out and plan.is_direct
+        if may_be_buffer and (buffer := _flat_view(plan.call, target, x, data)) is not None:
+            return plan.call, data, buffer, None, out
+    return plan.call, data, empty(target.size, plan.dtype), target, out
 
 
 def arrange_without_peers(
-    call: Call, rank: int, x: Any, out: object, may_write_out: bool = True
+    plan: CallPlan, rank: int, x: Any, out: object, may_write_out: bool = True
 ) -> Step:
     """For a rank that runs alone: nothing moves, and the result is a Placeholder."""
+    call = plan.call
     if (
         len(call.world_ranks) == 1
         and call.kind not in POINT_TO_POINT
         and type(x) is not Placeholder
     ):
-        return arrange(call, rank, x, out, may_write_out)
-    _, gets = _ROLES[call.kind][call.root == rank]
+        return arrange(plan, rank, x, out, may_write_out)
+    _, gets = _roles(call, rank)
     if not gets or out is None:
         return call, None, None, None, result_placeholder(call) if gets else None
     if not isinstance(out, Placeholder):
@@ -99,9 +132,8 @@ def finish(step: Step, event: CallEvent | None) -> Any:
         if event is not None and event.tamper is not None and buffer.size:
             event.tamper(buffer)
             event.tamper = None
-        if buffer.itemsize > 8:
-            clear_padding(buffer)
         if target is not None:
+            clear_padding(buffer)
             unpack(call, buffer, target)
     return result
 
@@ -115,16 +147,17 @@ def cut(flat: Array, counts: tuple[int, ...]) -> list[Array]:
     return parts
 
 
+def _roles(call: Call, rank: int) -> tuple[bool, bool]:
+    """Whether a rank gives data, and whether it gets a result."""
+    return _BOTH if rank == call.root else _ROLES[call.kind]
+
+
 def _flat_view(call: Call, target: Array, x: Any, data: Array | None) -> Array | None:
     """`target` as a buffer for the backend, if its layout and the input allow that."""
-    flags = target.flags
-    if not (flags.c_contiguous and target.dtype.isnative):
+    if not (target.flags.c_contiguous and target.dtype.isnative):
         return None
     sent = x if call.kind == "recv" else data
-    if type(sent) is not ndarray or (
-        target is not x  # two arrays that own their memory are cheap to tell apart
-        and ((flags.owndata and x.flags.owndata) or not np.may_share_memory(target, sent))
-    ):
+    if type(sent) is not ndarray or (target is not x and not np.may_share_memory(target, sent)):
         return target.ravel()
     if call.kind in _IN_PLACE and (target is x or target.ctypes.data == sent.ctypes.data):
         return data

@@ -9,17 +9,27 @@ collective would match the one that the other ranks are making now.
 from __future__ import annotations
 
 import itertools
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from sys import _getframe
 from typing import Any
 
+from numpy import ndarray
+
 from collectives._calls.arrays import as_array
-from collectives._calls.buffers import Step, arrange, arrange_without_peers, finish, report
+from collectives._calls.buffers import (
+    CallPlan,
+    Step,
+    arrange,
+    arrange_without_peers,
+    finish,
+    report,
+)
+from collectives._calls.dtypes import NUMPY_DTYPES
 from collectives._calls.guards import BufferGuard, Pending, refuse_overlap
 from collectives._calls.hooks import CallEvent, Watcher
-from collectives._calls.validate import plan, plan_without_arguments
+from collectives._calls.plans import plan_call, plan_without_arguments
 from collectives._diagnostics.callsite import Site, format_site, site_of
 from collectives._diagnostics.format import format_error
 from collectives.backend import Backend, Work
@@ -80,21 +90,24 @@ class Dispatcher:
 
     def run(self, kind: str, x: object, args: tuple[object, ...], out: object = None) -> Any:
         """A blocking call on one array."""
-        site, backend = site_of(sys._getframe(2)), self.backend
+        site, backend, arrange = site_of(_getframe(2)), self.backend, self.arrange
         if self.is_closed:
             self.require_open(kind)
         try:  # as `with self.checking(kind)` does, which would add a tenth to a small call
-            array = as_array(x, "x")
-            call = plan(kind, backend.rank, backend.world_ranks, array, site, args, self.purpose)
-            step = self.arrange(call, backend.rank, array, out)
+            if type(x) is not ndarray or x.dtype not in NUMPY_DTYPES:
+                x = as_array(x, "x")
+            plan = plan_call(kind, backend, x, site, args, self.purpose)
+            step = arrange(plan, backend.rank, x, out)
             if self.lent and out is not None:
                 refuse_overlap(step, backend.rank, self.lent)
-            event = self.announce(call) if self.watchers else None
+            event = self.announce(plan.call) if self.watchers else None
         except Exception as error:
             self.refuse(kind, site, error)
             raise
-        if event is None:
-            return self.run_step(step, None)
+        call, data, buffer, target, result = step
+        if event is None and target is None:  # there is nothing to report or to copy
+            backend.run(call, data, buffer)
+            return result
         with timed(event):
             return self.run_step(step, event)
 
@@ -104,25 +117,24 @@ class Dispatcher:
         """A non-blocking call on one array."""
         with self.checking(kind) as site:
             array = as_array(x, "x")
-            call = self.plan(kind, array, site, args)
-            if kind == "all_to_all" and call.result_shape is None:
+            plan = self.plan(kind, array, site, args)
+            if kind == "all_to_all" and plan.call.result_shape is None:
                 raise ValueError(
                     "iall_to_all got send_sizes but no recv_sizes, and cannot wait to learn them; "
                     "pass both, or use the blocking all_to_all"
                 )
             guards: list[BufferGuard] = []
-            step = self.prepare(call, array, out, guards)
-            event = self.announce(call, is_blocking=False)
+            step = self.prepare(plan, array, out, guards)
+            event = self.announce(plan.call, is_blocking=False)
         return self.start_steps([step], event, guards)
 
     def checking(self, kind: str) -> ArgumentCheck:
         """Check a call inside this block. If it is refused, it still counts as a call."""
         self.require_open(kind)
-        return ArgumentCheck(self, kind, site_of(sys._getframe(2)))
+        return ArgumentCheck(self, kind, site_of(_getframe(2)))
 
-    def plan(self, kind: str, like: object, site: Site, args: tuple[object, ...]) -> Call:
-        backend = self.backend
-        return plan(kind, backend.rank, backend.world_ranks, like, site, args, self.purpose)
+    def plan(self, kind: str, like: object, site: Site, args: tuple[object, ...]) -> CallPlan:
+        return plan_call(kind, self.backend, like, site, args, self.purpose)
 
     def bare_call(self, kind: str, site: Site, **fields: Any) -> Call:
         """A call that takes no array."""
@@ -131,10 +143,12 @@ class Dispatcher:
             return Call(kind=kind, world_ranks=members, site=site, **fields)
         return plan_without_arguments(kind, members, site, self.purpose)
 
-    def prepare(self, call: Call, x: object, out: object, guards: list[BufferGuard] | None) -> Step:
+    def prepare(
+        self, plan: CallPlan, x: object, out: object, guards: list[BufferGuard] | None
+    ) -> Step:
         """The buffers of a call. A non-blocking call passes a list, to which its guard is added."""
         rank, is_guarded = self.backend.rank, guards is not None and self.guards
-        step = self.arrange(call, rank, x, out, not is_guarded)
+        step = self.arrange(plan, rank, x, out, not is_guarded)
         if self.lent and out is not None:
             refuse_overlap(step, rank, self.lent)
         if guards is None or not is_guarded:
@@ -168,8 +182,9 @@ class Dispatcher:
         is_first: bool = False,
     ) -> Any:
         """A step of `whole`. Only the first is numbered, and watchers see only one with `event`."""
-        call = replace(self.plan(kind, x, whole.site, args), _whole=whole, _follows=not is_first)
-        return self.run_step(arrange(call, self.backend.rank, x, None), event)
+        call = self.plan(kind, x, whole.site, args).call
+        plan = CallPlan(replace(call, _whole=whole, _follows=not is_first))
+        return self.run_step(arrange(plan, self.backend.rank, x, None), event)
 
     def start_steps(
         self, steps: Sequence[Step], event: CallEvent | None, guards: Sequence[BufferGuard] = ()

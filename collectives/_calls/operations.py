@@ -9,6 +9,7 @@ import numpy as np
 
 from collectives._calls.arguments import as_integer, as_members, as_rank, as_tag
 from collectives._calls.arrays import Array, as_array
+from collectives._calls.buffers import CallPlan
 from collectives._calls.dispatch import Dispatcher, PendingCall, timed
 from collectives._calls.guards import BufferGuard
 from collectives.backend import Work
@@ -23,7 +24,7 @@ def start_barrier(dispatcher: Dispatcher, *, is_blocking: bool) -> Work[None]:
     with dispatcher.checking("barrier") as site:
         call = dispatcher.bare_call("barrier", site)
         event = dispatcher.announce(call, is_blocking=is_blocking)
-    return dispatcher.start_steps([dispatcher.prepare(call, None, None, None)], event)
+    return dispatcher.start_steps([(call, None, None, None, None)], event)
 
 
 def start_exchange(
@@ -45,11 +46,11 @@ def start_exchange(
         guards: list[BufferGuard] | None = None if is_blocking else []
         if dst is not None:
             x = as_array(x, "x")
-            call = dispatcher.plan("send", x, site, (dst, tag))
-            steps.append(dispatcher.prepare(call, x, None, guards))
+            plan = dispatcher.plan("send", x, site, (dst, tag))
+            steps.append(dispatcher.prepare(plan, x, None, guards))
         if src is not None:
-            call = dispatcher.plan("recv", _template(kind, x, like, out), site, (src, tag))
-            steps.append(dispatcher.prepare(call, x, out, guards))
+            plan = dispatcher.plan("recv", _template(kind, x, like, out), site, (src, tag))
+            steps.append(dispatcher.prepare(plan, x, out, guards))
         if not steps:
             return PendingCall((), (), None)
         event = None
@@ -81,7 +82,7 @@ def all_to_all_asking_sizes(
     """An `all_to_all` whose ranks first tell each other what they will send."""
     with dispatcher.checking("all_to_all") as site:
         array = as_array(x, "x")
-        whole = dispatcher.plan("all_to_all", array, site, (*axes, send_sizes, None))
+        whole = dispatcher.plan("all_to_all", array, site, (*axes, send_sizes, None)).call
         dispatcher.require_peers(whole, "; pass recv_sizes too")
         if isinstance(array, Placeholder) and not dispatcher.backend._is_dry:
             array._refuse()
@@ -96,8 +97,9 @@ def all_to_all_asking_sizes(
             whole, "all_to_all", np.array(lengths), (0, 0, None, None), is_first=True
         )
         with dispatcher.checking("all_to_all"):
-            call = dispatcher.plan("all_to_all", array, site, (*axes, whole.send_sizes, recv_sizes))
-            step = dispatcher.prepare(replace(call, _follows=True), array, out, None)
+            args = *axes, whole.send_sizes, recv_sizes
+            call = dispatcher.plan("all_to_all", array, site, args).call
+            step = dispatcher.prepare(CallPlan(replace(call, _follows=True)), array, out, None)
         if event is not None:
             event.call = call
         return dispatcher.run_step(step, event)

@@ -1,36 +1,43 @@
 """The one definition of a reduction, shared by every backend."""
 
 import contextvars
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
-from collectives._calls.arrays import Array, clear_padding
+from collectives._calls.arrays import Array, clear_padding, has_padding
 
-# On bool, numpy's add and maximum are `or`, and its multiply and minimum are `and`.
-_UFUNCS: dict[str | None, np.ufunc] = {
-    "sum": np.add,
-    "avg": np.add,
-    "prod": np.multiply,
-    "max": np.maximum,
-    "min": np.minimum,
-}
+Combine = Callable[[Array, Array, Array], object]
+"""Reduces two arrays into a third."""
 
+_MANY_PARTS, _SHORT_PART = 16, 32
 
 # Overflow and NaN are results like any other, so they must not warn or raise. `np.errstate` would
 # cost several times as much as folding a few elements.
 if np.lib.NumpyVersion(np.__version__).major >= 2:
-    _ignoring_errors = contextvars.Context()  # numpy 2 keeps its error state in the context
-    _ignoring_errors.run(np.seterr, all="ignore")
+    _no_errors = contextvars.Context()  # numpy 2 keeps its error state in the context
+    _no_errors.run(np.seterr, all="ignore")
 
-    def _combine(ufunc: np.ufunc, left: Array, right: Array, out: Array) -> None:
-        _ignoring_errors.copy().run(ufunc, left, right, out=out)  # threads cannot share one
+    def _ignoring_errors(ufunc: np.ufunc) -> Combine:
+        # Threads cannot share a context.
+        return lambda left, right, out: _no_errors.copy().run(ufunc, left, right, out=out)
 
 else:
-    _IGNORING_ERRORS = [np.getbufsize(), 0, None]
+    _NO_ERRORS = [np.getbufsize(), 0, None]
 
-    def _combine(ufunc: np.ufunc, left: Array, right: Array, out: Array) -> None:
-        ufunc(left, right, out=out, extobj=_IGNORING_ERRORS)
+    def _ignoring_errors(ufunc: np.ufunc) -> Combine:
+        return lambda left, right, out: ufunc(left, right, out, extobj=_NO_ERRORS)
+
+
+# On bool, numpy's add and maximum are `or`, and its multiply and minimum are `and`.
+_COMBINE: dict[str | None, Combine] = {
+    "sum": _ignoring_errors(np.add),
+    "avg": _ignoring_errors(np.add),
+    "prod": _ignoring_errors(np.multiply),
+    "max": _ignoring_errors(np.maximum),
+    "min": _ignoring_errors(np.minimum),
+}
 
 
 def fold(parts: Sequence[Array], op: str | None, out: Array) -> None:
@@ -48,19 +55,19 @@ def fold(parts: Sequence[Array], op: str | None, out: Array) -> None:
     [3.0, 5.0]
     """
     try:
-        ufunc = _UFUNCS[op]
+        combine = _COMBINE[op]
     except KeyError:
-        raise ValueError(f"op={op!r} is not a reduction; use one of {list(_UFUNCS)}") from None
+        raise ValueError(f"op={op!r} is not a reduction; use one of {list(_COMBINE)}") from None
     size = len(parts)
     if size == 1:
         out[...] = parts[0]
     else:
-        _combine(ufunc, parts[0], parts[1], out)
+        combine(parts[0], parts[1], out)
         if size > 2:
             # numpy is three times slower on a single element that is both an input and the output.
             total, spare = out, out.copy() if out.size == 1 else out
             for part in parts[2:]:
-                _combine(ufunc, total, part, spare)
+                combine(total, part, spare)
                 total, spare = spare, total
             if total is not out:
                 out[...] = total
@@ -68,6 +75,24 @@ def fold(parts: Sequence[Array], op: str | None, out: Array) -> None:
             divide(out, size)
     if out.itemsize > 8:
         clear_padding(out)
+
+
+def fold_flat(parts: Sequence[Any], op: str | None, out: Array) -> None:
+    """`fold` for flat and contiguous parts, which is quicker if they are many and short."""
+    are_short = 0 < out.size <= _SHORT_PART and len(parts) >= _MANY_PARTS
+    if are_short and op == "sum" and not has_padding(out.dtype):
+        table = np.frombuffer(b"".join(parts), out.dtype).reshape(len(parts), out.size)
+        with np.errstate(all="ignore"):  # unlike `reduce`, `accumulate` must add in order
+            out[...] = np.add.accumulate(table, dtype=out.dtype)[-1]
+    else:
+        fold(parts, op, out)
+
+
+def fold_of_two(op: str, dtype: np.dtype[Any]) -> Combine:
+    """What `fold` does with two parts, chosen once for a call that is repeated."""
+    if op == "avg" or has_padding(dtype):
+        return lambda left, right, out: fold((left, right), op, out)
+    return _COMBINE[op]
 
 
 def divide(total: Array, size: int) -> None:

@@ -1,8 +1,4 @@
-"""Turns the arguments of each kind of call into a checked `Call`.
-
-A planner's result depends on the rank only where sizes are given, so ranks and repeated calls
-can share it.
-"""
+"""Turns the arguments of each kind of call into a checked `Call`."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -176,71 +172,3 @@ PLANNERS: dict[str, Callable[..., Call]] = {
     "send": _send,
     "recv": _recv,
 }
-
-_MOST_REMEMBERED = 4096
-# Exact types, because True and 1.0 equal 1 and would otherwise pass for it.
-_PLAIN_TYPES = frozenset({int, str, type(None)})
-_MOST_SIZES_REMEMBERED = 64
-_remembered: dict[tuple[object, ...], Call] = {}
-
-
-def plan(
-    kind: str,
-    rank: int,
-    world_ranks: tuple[int, ...],
-    x: Any,
-    site: Site,
-    args: tuple[object, ...],
-    purpose: str | Launch | None,
-) -> Call:
-    """The call that `args` ask for on an array like `x`."""
-    values: object = args
-    for arg in args:
-        if type(arg) not in _PLAIN_TYPES:
-            values = _with_sizes(args, rank)
-            break
-    # The remembered Call keeps world_ranks alive, so that id is not reused.
-    key = kind, id(world_ranks), x.shape, x.dtype, site, values, purpose
-    call = _remembered.get(key)
-    if call is None:
-        given = CallInput(kind, rank, world_ranks, x.shape, x.dtype, site, purpose)
-        call = PLANNERS[kind](given, *args)
-        if values is not None:
-            _remember(key, call)
-    return call
-
-
-def plan_without_arguments(
-    kind: str, world_ranks: tuple[int, ...], site: Site, purpose: str | Launch | None
-) -> Call:
-    """A call such as `barrier` or `split`, which is the same on every rank."""
-    key = kind, id(world_ranks), site, purpose
-    call = _remembered.get(key)
-    if call is None:
-        fields = as_fields(purpose) if kind == "barrier" else {}
-        call = Call(kind=kind, world_ranks=world_ranks, site=site, **fields)
-        _remember(key, call)
-    return call
-
-
-def _remember(key: tuple[object, ...], call: Call) -> None:
-    if len(_remembered) >= _MOST_REMEMBERED:
-        _remembered.clear()
-    _remembered[key] = call
-
-
-def _with_sizes(args: tuple[Any, ...], rank: int) -> tuple[object, ...] | None:
-    """A key for arguments that include short lists of ints. None if they hold anything else."""
-    values = []
-    for arg in args:
-        if type(arg) in _PLAIN_TYPES:
-            values.append(arg)
-        elif (
-            type(arg) in (list, tuple)
-            and len(arg) <= _MOST_SIZES_REMEMBERED
-            and set(map(type, arg)) == {int}
-        ):
-            values.append(tuple(arg))
-        else:
-            return None
-    return rank, *values

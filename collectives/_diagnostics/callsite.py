@@ -4,7 +4,7 @@ import linecache
 import os
 import sys
 from contextlib import suppress
-from types import FrameType, TracebackType
+from types import CodeType, FrameType, TracebackType
 
 Site = tuple[str, int]
 """A file name and a line number."""
@@ -27,12 +27,16 @@ _WRITTEN_BY_TORCH_COMPILE = ("<eval_with_key>", ":codegen(")
 
 _frameworks: set[str] = set()
 _is_library_file: dict[str, bool] = {}
+# By instruction offset, the last call that the user's code made there. Python finds a line number
+# by reading through its whole function, which in a long one takes longer than a small call.
+_direct_calls: dict[int, tuple[CodeType, Site]] = {}
 
 
 def hide_packages(*packages: str) -> None:
     """Look past the frames of these packages too. Each adapter names its framework's."""
     _frameworks.update(packages)
     _is_library_file.clear()
+    _direct_calls.clear()
 
 
 def call_site() -> Site:
@@ -42,6 +46,9 @@ def call_site() -> Site:
 
 def site_of(innermost: FrameType) -> Site:
     """The first line of the user's code at or above a frame, or else of a library's."""
+    known = _direct_calls.get(innermost.f_lasti)
+    if known is not None and known[0] is innermost.f_code:
+        return known[1]
     frame: FrameType | None = innermost
     while frame is not None:
         filename = frame.f_code.co_filename
@@ -49,7 +56,10 @@ def site_of(innermost: FrameType) -> Site:
         if is_library is None:
             is_library = _is_library_file[filename] = _is_library(frame)
         if not is_library:
-            return filename, frame.f_lineno
+            site = filename, frame.f_lineno
+            if frame is innermost:
+                _direct_calls[frame.f_lasti] = frame.f_code, site
+            return site
         frame = frame.f_back
     return _site_in_library(innermost)
 

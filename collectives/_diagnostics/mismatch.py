@@ -56,7 +56,9 @@ def pairwise_lengths(call: Call) -> tuple[tuple[int, ...], tuple[int, ...]]:
 
 def compare_collectives(calls: Sequence[Call], number: int, is_world: bool) -> MismatchError | None:
     """The error for all members' `number`-th calls, or None if they fit or were all refused."""
-    distinct = list({id(call): call for call in calls}.values())
+    first = calls[0]
+    others = {id(call): call for call in calls if call is not first}
+    distinct = [first, *others.values()]
     refusals = [call._refusal is not None for call in distinct]
     if all(refusals) or (len(distinct) == 1 and not _has_sizes(distinct)):
         return None

@@ -11,7 +11,8 @@ bytes as a ring does, but keeps the order.
 """
 
 import functools
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ from mpi4py import MPI
 from collectives._calls.arguments import LARGEST_TAG
 from collectives._calls.arrays import Array
 from collectives._calls.buffers import cut
-from collectives._calls.reduction import divide, fold
+from collectives._calls.reduction import Combine, divide, fold, fold_of_two
 from collectives.call import Call
 from collectives.errors import UnsupportedError
 from collectives.mpi.lanes import Phases
@@ -40,30 +41,32 @@ _MOST_BYTES_FOLDED_BY_ALL = 1 << 18
 _BYTES_A_ROUND = 1 << 21
 _FEWEST_BYTES_A_MESSAGE, _MOST_BYTES_A_MESSAGE = 1 << 15, 1 << 19
 
+Algorithm = Callable[[Any, Any], Phases]
+"""Gives the phases of a collective, from `data` and `out` as `Backend.start` gets them."""
+
 _ByRank = Sequence[Array | None]
 _NOTHING = (MPI.Request(),)
 """A phase that is complete at once."""
 
 
-def move(
-    comm: MPI.Intracomm, rank: int, call: Call, data: Any, out: Any, is_ordered: bool
-) -> Phases:
-    """The phases of a collective. `data` and `out` are as `Backend.start` gets them."""
-    native = None if is_ordered else _NATIVE_REDUCTIONS.get((call.dtype, call.op))
-    if native is not None and data.nbytes <= LONGEST_MESSAGE:
-        return _reduce_unordered(comm, call, data, out, native)
-    return _move_bytes(comm, rank, call, data, out)
+def choose_algorithm(comm: MPI.Intracomm, rank: int, call: Call, is_ordered: bool) -> Algorithm:
+    if call.op is None or call.dtype is None:
+        return functools.partial(_move_bytes, comm, rank, call)
+    size, nbytes = len(call.world_ranks), math.prod(call.shape) * call.dtype.itemsize
+    if not is_ordered and (call.dtype, call.op) in _NATIVE_REDUCTIONS and nbytes <= LONGEST_MESSAGE:
+        return functools.partial(_reduce_unordered, comm, call)
+    if call.kind == "reduce_scatter":
+        return functools.partial(_reduce_scatter, comm, rank, call)
+    if call.kind == "reduce" or nbytes * size > _MOST_BYTES_FOLDED_BY_ALL:
+        return functools.partial(_reduce_in_rounds, comm, rank, call)
+    if size == 2:
+        return _swap_and_fold(comm, rank, fold_of_two(call.op, call.dtype))
+    return functools.partial(_gather_and_fold, comm, call)
 
 
 def _move_bytes(comm: MPI.Intracomm, rank: int, call: Call, data: Any, out: Any) -> Phases:
     size, root = len(call.world_ranks), call.root or 0
     match call.kind:
-        case "all_reduce" if data.nbytes * size <= _MOST_BYTES_FOLDED_BY_ALL:
-            yield from _gather_and_fold(comm, rank, call, data, out)
-        case "all_reduce" | "reduce":
-            yield from _reduce_in_rounds(comm, rank, call, data, out)
-        case "reduce_scatter":
-            yield from _reduce_scatter(comm, rank, call, cut(data, call.send_counts), out)
         case "broadcast":
             pieces = _messages(out if data is None else data)
             yield [comm.Ibcast(piece, root) for piece in pieces] or _NOTHING
@@ -97,18 +100,24 @@ def move_message(comm: MPI.Intracomm, call: Call, array: Array) -> Phases:
         yield [comm.Irecv(message, call.src, call.tag) for message in messages]
 
 
-def _gather_and_fold(comm: MPI.Intracomm, rank: int, call: Call, data: Array, out: Array) -> Phases:
+def _swap_and_fold(comm: MPI.Intracomm, rank: int, combine: Combine) -> Algorithm:
+    """For two ranks. `out` may be either part of a fold, so the peer's can arrive there."""
+    send, receive, peer, byte = comm.Isend, comm.Irecv, 1 - rank, MPI.BYTE
+
+    def phases(data: Array, out: Array) -> Phases:
+        other = np.empty_like(data) if out is data else out
+        yield send((data, byte), peer, COLLECTIVE_TAG), receive((other, byte), peer, COLLECTIVE_TAG)
+        if peer:
+            combine(data, other, out)
+        else:
+            combine(other, data, out)
+
+    return phases
+
+
+def _gather_and_fold(comm: MPI.Intracomm, call: Call, data: Array, out: Array) -> Phases:
     """Every rank gets all the data, and folds all of it."""
-    size = len(call.world_ranks)
-    if size == 2:  # `out` may be either part of a fold, so the peer's can arrive there
-        other, peer = np.empty_like(data) if out is data else out, 1 - rank
-        yield (
-            comm.Isend((data, MPI.BYTE), peer, COLLECTIVE_TAG),
-            comm.Irecv((other, MPI.BYTE), peer, COLLECTIVE_TAG),
-        )
-        fold((other, data) if rank else (data, other), call.op, out)
-        return
-    table = np.empty((size, data.size), data.dtype)
+    table = np.empty((len(call.world_ranks), data.size), data.dtype)
     yield [comm.Iallgather((data, MPI.BYTE), (table, MPI.BYTE))]
     fold(list(table), call.op, out)
 
@@ -134,10 +143,9 @@ def _reduce_in_rounds(
         yield _exchange(comm, rank, totals, places)
 
 
-def _reduce_scatter(
-    comm: MPI.Intracomm, rank: int, call: Call, parts: Sequence[Array], out: Array
-) -> Phases:
+def _reduce_scatter(comm: MPI.Intracomm, rank: int, call: Call, data: Array, out: Array) -> Phases:
     """Send part j to rank j, and fold what comes, a limited length in each round."""
+    parts = cut(data, call.send_counts)
     step, longest = _elements_a_round(len(parts), out), max(call.send_counts)
     scratch = [np.empty(min(step, out.size), out.dtype) for _ in parts[2:]]
     for start in range(0, longest, step):
@@ -209,10 +217,9 @@ _NATIVE_REDUCTIONS: dict[tuple[object, str | None], tuple[MPI.Datatype, MPI.Op]]
 }
 
 
-def _reduce_unordered(
-    comm: MPI.Intracomm, call: Call, data: Any, out: Any, native: tuple[MPI.Datatype, MPI.Op]
-) -> Phases:
-    datatype, op = native  # mpi4py would take longer to find the type from the buffers
+def _reduce_unordered(comm: MPI.Intracomm, call: Call, data: Any, out: Any) -> Phases:
+    # mpi4py would take longer to find the type from the buffers.
+    datatype, op = _NATIVE_REDUCTIONS[call.dtype, call.op]
     # MPI does arithmetic only on aligned memory, which an array in a packed file may not be.
     # And MPICH takes an empty `out` at the address of `data` for an overlap.
     sent = data if data.flags.aligned else data.copy()

@@ -1,13 +1,12 @@
-"""A handle on one communicator: turns each call into the phases that carry it out.
+"""A handle on one communicator: numbers each call, queues it, and waits for it.
 
 A call takes several rounds of MPI requests: the ranks swap headers, and then move data, perhaps in
 pieces. Each call is therefore a generator that yields one round's requests at a time. It can be
 suspended while the program computes, or dropped when a peer fails, with no thread of its own.
 
-Blocking and non-blocking calls both go through `_post`, which numbers the call and queues it. A
-blocking one then polls, and returns at once if it has completed. A small call takes MPI about two
-microseconds, so most of its time is the Python here: measure with `python -m benchmarks mpi` before
-adding to this path.
+Blocking and non-blocking calls both go through `_post`. A small call takes MPI about a microsecond,
+so most of its time is the Python here. What does not change between a call's repeats belongs in its
+`Route`. Measure with `python -m benchmarks mpi` before adding to the rest.
 """
 
 from __future__ import annotations
@@ -22,19 +21,19 @@ from collectives._calls.arrays import Array
 from collectives._calls.store import Store
 from collectives._diagnostics.callsite import call_site
 from collectives.backend import Backend, Work
-from collectives.call import NO_LAUNCH, Call
+from collectives.call import Call
 from collectives.errors import CollectiveError, UnsupportedError
 from collectives.mpi import groups
-from collectives.mpi.algorithms import move, move_message
-from collectives.mpi.channel import WORLD, MpiChannel
-from collectives.mpi.headers import checked_message, explain_collective
+from collectives.mpi.channel import MpiChannel
 from collectives.mpi.job import RankJob
 from collectives.mpi.lanes import HandleOptions, LaneCall, Phases, busy_lanes
-from collectives.mpi.monitor import messages
 from collectives.mpi.progress import POLLS_AT_START, lock
+from collectives.mpi.routes import Route
 from collectives.mpi.store import MpiStore
 
 __tracebackhide__ = True
+
+_MOST_ROUTES = 256
 
 
 class MpiWork(Work[None]):
@@ -73,26 +72,57 @@ class MpiBackend(Backend):
         self._job = job
         self._options = options
         self._owns_channel = owns_channel
+        self._routes: dict[int, Route] = {}
 
     def start(self, call: Call, data: Array | None, out: Array | None) -> Work[Any]:
         with lock:
-            operation = self._post(call, data, out)
+            operation = self._post(call, data, out, is_blocking=False)
             self._keep_open(operation)
             self._job.unwaited[operation] = self.channel
         return MpiWork(self._job, self.channel, operation)
 
-    def run(self, call: Call, data: Array | None, out: Array | None) -> None:
-        with lock:
-            operation = self._post(call, data, out, 0 if busy_lanes else POLLS_AT_START)
-            if operation.is_done and operation.reason is None:
-                return
-            self._keep_open(operation)
-        self._job.wait_for(self.channel, operation)
-
     def refuse(self, call: Call) -> None:
         with lock:
             if self.channel.reason is None and self._job.is_running:
-                self._post(call, None, None)
+                self._post(call, None, None, is_blocking=False)
+
+    def _post(self, call: Call, data: Any, out: Any, is_blocking: bool = True) -> Any:
+        """Every call of the user's starts here. Gives its `LaneCall`, unless it is blocking."""
+        job, channel = self._job, self.channel
+        with lock:
+            if channel.is_released or job.has_restrictions:
+                self._require_usable()
+            if channel.reason is not None:
+                raise job.error_for(channel.reason, call)
+            job.last_call = call
+            job.watchdog.quiet_since = None
+            route = self._routes.get(id(call)) or self._add_route(call, data)
+            if channel.open_collectives.calls and route.is_collective and call._refusal is None:
+                self._refuse_other_thread(call)
+            channel.numbered += route.count
+            polls = POLLS_AT_START if is_blocking and not busy_lanes else 0
+            lane, make_phases = route.lane, route.phases
+            operation = lane.add(call, self._options, make_phases(channel.numbered, data, out))
+            if route.is_queued:
+                (job.queue_on_device if route.is_collective else channel.enqueue)(operation)
+            lane.advance(polls)
+            if channel.refusals:
+                channel.check_refusals()
+            if not is_blocking:
+                return operation
+            if operation.is_done and operation.reason is None:
+                return None
+            self._keep_open(operation)
+        return job.wait_for(channel, operation)
+
+    run = _post  # a blocking call is spared a frame
+
+    def _add_route(self, call: Call, data: Array | None) -> Route:
+        if len(self._routes) >= _MOST_ROUTES:
+            self._routes.clear()
+        # A route keeps its call alive, so that id is not reused.
+        route = self._routes[id(call)] = Route(self.channel, self._options, call, data)
+        return route
 
     def _name_job(self) -> str:
         return self._job.name
@@ -126,20 +156,20 @@ class MpiBackend(Backend):
             ) from channel.mpi_error
         return handle
 
-    def lend_twin(self) -> MPI.Intracomm:
+    def lend_spare(self) -> MPI.Intracomm:
         """A duplicate for the user's own MPI calls. If none exists yet, this is a collective."""
         channel = self.channel
-        if not channel.twin:
+        if not channel.spare:
             call = Call(kind="to_mpi4py", world_ranks=self.world_ranks, site=call_site())
             options = replace(self._options, check=True)
             with lock:
                 self._require_usable()
                 channel.numbered += 1
-                meet = _with_headers(channel, options, call, channel.numbered, None, None)
-                operation = self._post_checked(call, chain(meet, groups.make_twin(channel)))
+                meet = Route(channel, options, call, None).phases(channel.numbered, None, None)
+                operation = self._post_checked(call, chain(meet, groups.make_spare(channel)))
             self._job.wait_for(channel, operation)
-        channel.owns_twin = False
-        return channel.twin
+        channel.owns_spare = False
+        return channel.spare
 
     def close(self) -> None:
         with lock:
@@ -173,74 +203,10 @@ class MpiBackend(Backend):
 
     def _post_checked(self, call: Call, phases: Phases) -> LaneCall:
         """Post a collective that the deadlock check sees, whatever the handle's options."""
-        lane = self.channel.collectives
-        operation = LaneCall(lane, call, replace(self._options, check=True), phases)
         self._job.last_call, self._job.watchdog.quiet_since = call, None
         self._refuse_other_thread(call)
+        lane = self.channel.collectives
+        operation = lane.add(call, replace(self._options, check=True), phases)
         self._keep_open(operation)
-        lane.push(operation)
+        lane.advance()
         return operation
-
-    def _post(self, call: Call, data: Any, out: Any, polls: int = 0) -> LaneCall:
-        """Every call of the user's starts here. The caller holds the lock."""
-        job, channel, options = self._job, self.channel, self._options
-        if channel.is_released or job.has_restrictions:
-            self._require_usable()
-        if channel.reason is not None:
-            raise job.error_for(channel.reason, call)
-        job.last_call, job.watchdog.quiet_since = call, None
-        peer = call.src if call.dst is None else call.dst
-        if peer is None:
-            if channel.open_collectives.calls and call._refusal is None:
-                self._refuse_other_thread(call)
-            channel.numbered += not call._follows
-            lane = channel.collectives
-            # A small all-reduce is quickest inside the headers, even if they are not compared.
-            if options.check or (call.kind == "all_reduce" and channel.headers.can_carry(data)):
-                phases = _with_headers(channel, options, call, channel.numbered, data, out)
-            elif call._refusal is None:
-                phases = move(channel.comm, channel.rank, call, data, out, options.ordered)
-            else:
-                phases = _refuse_unchecked(channel, call)
-        else:
-            lane = channel.lane((call.kind, channel.world_ranks[peer], call.tag))
-            array = out if data is None else data
-            if options.check:
-                phases = checked_message(channel.comm, lane, call, array)
-            else:
-                phases = move_message(channel.comm, call, array)
-        operation = LaneCall(lane, call, options, phases)
-        if call._launch is not NO_LAUNCH:
-            if peer is None and call._launch.device_queue:
-                job.queue_on_device(operation)
-            elif peer is not None and call._is_queued:
-                channel.enqueue(operation)
-        lane.push(operation, polls)
-        if channel.refusals:
-            channel.check_refusals()
-        return operation
-
-
-def _with_headers(
-    channel: MpiChannel, options: HandleOptions, call: Call, number: int, data: Any, out: Any
-) -> Phases:
-    """Swap and compare headers, and then move the data unless the headers have carried it."""
-    headers, lane = channel.headers, channel.collectives
-    yield headers.exchange(channel.comm, call, options.ordered, data)
-    lane.matched = lane.settled + 1
-    if options.check and not headers.agree():
-        is_world = channel.name == WORLD
-        yield from explain_collective(channel.comm, call, options.ordered, number, is_world)
-    if not headers.deliver(out):
-        yield from move(channel.comm, channel.rank, call, data, out, options.ordered)
-
-
-def _refuse_unchecked(channel: MpiChannel, call: Call) -> Phases:
-    """Hold this rank's later calls until all have refused. One that has not will leave."""
-    position = channel.collectives.settled
-    refusals = channel.refusals.setdefault(position, {})
-    refusals[channel.mailbox.rank] = call
-    channel.mailbox.send(messages.Refused(channel.name, position, call), *channel.others)
-    while len(refusals) < len(channel.world_ranks):
-        yield []
-    del channel.refusals[position]

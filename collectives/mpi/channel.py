@@ -51,11 +51,11 @@ class MpiChannel:
         self.world_ranks = world_ranks
         self.rank = world_ranks.index(mailbox.rank)
         self.comm = MPI.Intracomm(MPI.COMM_NULL)
-        self.twin = self.comm
+        self.spare = self.comm
         """A duplicate of `comm`, which `to_mpi4py` gives the user for their own MPI calls."""
-        self.owns_twin = name != WORLD
-        self.headers = Headers(self.rank, len(world_ranks))
+        self.owns_spare = name != WORLD
         self.collectives = Lane(COLLECTIVES, self.leave_on_error)
+        self.headers = Headers(self.collectives, self.rank, len(world_ranks), name == WORLD)
         self.open_collectives = OpenCollectives(mailbox.rank)
         self.lanes = {COLLECTIVES: self.collectives}
         self.last_queued: LaneCall | None = None
@@ -68,7 +68,7 @@ class MpiChannel:
         self.refusals: dict[int, dict[int, Call]] = {}
         """By position and world rank, the unchecked calls that are known to have been refused."""
         self.arrivals: dict[int, bool] = {}
-        """The members that have asked for this group, and whether each has room for a twin."""
+        """The members that have asked for this group, and whether each has room for a spare."""
         self.is_connecting = False
         self.mpi_error: MPI.Exception | None = None
         """Why MPI could not make the group."""
@@ -192,8 +192,8 @@ class MpiChannel:
 
     def free(self) -> None:
         self.headers.free()
-        if self.owns_twin and self.twin:
-            self.twin.Free()
+        if self.owns_spare and self.spare:
+            self.spare.Free()
         # After an error, messages may still be on their way. They must not reach a later
         # communicator that reuses this context, so it is never given back.
         if self.comm and self.reason is None and not self.gone and self.is_idle:

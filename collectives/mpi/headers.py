@@ -17,15 +17,15 @@ from __future__ import annotations
 import functools
 import hashlib
 import math
-from collections.abc import Generator, Sequence
-from dataclasses import dataclass
+import struct
+from collections.abc import Callable, Generator, Sequence
 from typing import Any
 
 import numpy as np
 from mpi4py import MPI
 
 from collectives._calls.arrays import Array
-from collectives._calls.reduction import fold
+from collectives._calls.reduction import fold, fold_of_two
 from collectives._diagnostics.format import format_table, group_rows
 from collectives._diagnostics.mismatch import (
     compare_collectives,
@@ -38,16 +38,22 @@ from collectives._diagnostics.mismatch import (
 from collectives.call import GATHERS, Call
 from collectives.errors import MismatchError
 from collectives.mpi import codec
-from collectives.mpi.algorithms import HEADER_TAG, REPLY_TAGS, move_message, peers_of
-from collectives.mpi.lanes import Lane, Phases
+from collectives.mpi.algorithms import (
+    HEADER_TAG,
+    REPLY_TAGS,
+    choose_algorithm,
+    move_message,
+    peers_of,
+)
+from collectives.mpi.lanes import HandleOptions, Lane, MakePhases, Phases
 
 # A header is three words (the digest, `_balance`, and whether the data is included), a word of
 # padding, and room for the data.
 _WORDS = 20
 _HEADER_BYTES = 8 * _WORDS
-_PAYLOAD_AT = 32
+_LEADING_WORDS = struct.Struct("=3Q8x")
+_PAYLOAD_AT = _LEADING_WORDS.size
 _PAYLOAD_BYTES = _HEADER_BYTES - _PAYLOAD_AT
-_MOST_REMEMBERED = 256
 # Up to this size each rank sends to every other, by persistent requests. On two ranks that takes
 # half to three quarters of the time of MPI's all-gather, but it grows in proportion to the size.
 _MOST_RANKS_SENT_TO_DIRECTLY = 8
@@ -55,120 +61,96 @@ _SCATTERS = frozenset({"reduce_scatter", "scatter", "all_to_all"})
 _MAY_FIT = _SCATTERS | GATHERS | {"all_reduce", "reduce", "broadcast"}
 
 
-@dataclass(frozen=True, slots=True)
-class Header:
-    """This rank's header for one call, worked out once for a call that is repeated."""
-
-    call: Call
-    digest: int
-    balance: int
-    digests: list[int]
-    """What all ranks' digests must be."""
-    is_pairwise: bool
-    payload: Array | None
-    """Where this rank's data goes in its header, if it fits."""
-    parts: list[Array]
-    """Where each rank's data for this rank then arrives."""
-
-
 class Headers:
     """The headers of one communicator's collectives, of which one is under way at a time."""
 
-    def __init__(self, rank: int, size: int) -> None:
-        self._rank, self._size = rank, size
+    def __init__(self, lane: Lane, rank: int, size: int, is_world: bool) -> None:
+        self._lane, self._rank, self._size, self._is_world = lane, rank, size, is_world
         self._is_direct = 1 < size <= _MOST_RANKS_SENT_TO_DIRECTLY
         self._table = memoryview(bytearray(_HEADER_BYTES * size))
         words = self._table.cast("Q")
-        self._own = words[rank * _WORDS :]
-        self._digests, self._balances, self._has_data = (words[i::_WORDS] for i in range(3))
-        self._header: Header
+        self._digests, self._balances, self._have_data = (words[i::_WORDS] for i in range(3))
         self._requests: list[MPI.Prequest] = []
-        self._remembered: dict[bool, dict[int, Header]] = {False: {}, True: {}}
 
     def can_carry(self, data: Array | None) -> bool:
         """Whether `data` travels sooner in the headers than in a collective of MPI's own."""
         return self._is_direct and data is not None and data.nbytes <= _PAYLOAD_BYTES
 
-    def exchange(
-        self, comm: MPI.Intracomm, call: Call, is_ordered: bool, data: Array | None
-    ) -> Sequence[MPI.Request]:
-        """Write this rank's header. Start sending it to all, and receiving theirs."""
-        # A header keeps its call alive, so that id is not reused.
-        remembered = self._remembered[is_ordered]
-        header = remembered.get(id(call))
-        if header is None:
-            if len(remembered) >= _MOST_REMEMBERED:
-                remembered.clear()
-            header = remembered[id(call)] = self._prepare(call, is_ordered)
-        self._own[0] = header.digest
-        if header.is_pairwise:
-            self._own[1], self._own[2] = header.balance, header.payload is not None
-        if header.payload is not None and data is not None:
-            header.payload[...] = data
-        self._header = header
-        if not self._requests:
-            if not self._is_direct:
-                return [comm.Iallgather(MPI.IN_PLACE, self._table)]
-            self._make_requests(comm)
-        for request in self._requests:
-            request.Start()
-        return self._requests
+    def prepare(
+        self, comm: MPI.Intracomm, call: Call, options: HandleOptions, gives_data: bool
+    ) -> MakePhases:
+        """Work out this rank's header for a call, and all else that its repeats have in common."""
+        is_refused = call._refusal is not None
+        digest = 0 if is_refused else _digest(signature(call), options.ordered or call.op is None)
+        pairwise = not is_refused and is_pairwise(call)
+        rows = self._data_rows(call)
+        balance = _balance(call, self._rank) if pairwise else 0
+        words = _LEADING_WORDS.pack(digest, balance, rows is not None)
+        length = rows[0].nbytes if rows is not None and gives_data else 0
+        place = self._row(self._rank)[: _PAYLOAD_AT + length]
+        expected = memoryview(struct.pack("Q", digest) * self._size).cast("Q")
+        deliver = None if rows is None else _delivery(call, self._rank, rows)
+        move = choose_algorithm(comm, self._rank, call, options.ordered)
+        lane, requests = self._lane, self._persistent_requests(comm)
 
-    def agree(self) -> bool:
-        """Whether the headers that have arrived describe one call."""
-        header = self._header
-        if self._digests.tolist() != header.digests:
-            return False
-        return not header.is_pairwise or sum(self._balances.tolist()) % 2**64 == 0
+        def phases(number: int, data: Any, out: Any) -> Phases:
+            """Swap and compare headers, and then move the data unless they have carried it."""
+            place[:] = words + data.tobytes() if length else words
+            for request in requests:
+                request.Start()
+            yield requests or [comm.Iallgather(MPI.IN_PLACE, self._table)]
+            lane.matched = lane.settled + 1
+            differ = self._digests != expected or (pairwise and sum(self._balances) % 2**64)
+            if differ and options.check:
+                yield from explain_collective(comm, call, options.ordered, number, self._is_world)
+            # In an all_to_all some ranks' data may fit, and others' not.
+            if deliver is None or (pairwise and 0 in self._have_data):
+                if call.dtype is not None:
+                    yield from move(data, out)
+            elif out is not None:
+                deliver(out)
 
-    def deliver(self, out: Array | None) -> bool:
-        """Complete the call from the data in the headers. False if its data has yet to move."""
-        header = self._header
-        call = header.call
-        # In an all_to_all some ranks' data may fit, and others' not.
-        if header.payload is None or (header.is_pairwise and 0 in self._has_data.tolist()):
-            return call.dtype is None
-        if out is None:
-            return True
-        if call.op is not None:
-            fold(header.parts, call.op, out)
-        elif call.kind in ("broadcast", "scatter"):
-            out[...] = header.parts[call.root or 0]
-        else:
-            np.concatenate(header.parts, out=out)
-        return True
+        return phases
 
     def free(self) -> None:
         while self._requests:
             self._requests.pop().Free()
 
-    def _make_requests(self, comm: MPI.Intracomm) -> None:
-        peers, own = peers_of(self._rank, self._size), self._row(self._rank)
-        self._requests += [comm.Send_init(own, peer, HEADER_TAG) for peer in peers]
-        self._requests += [comm.Recv_init(self._row(peer), peer, HEADER_TAG) for peer in peers]
+    def _persistent_requests(self, comm: MPI.Intracomm) -> list[MPI.Prequest]:
+        """Those that swap the headers, if each rank sends to every other."""
+        if self._is_direct and not self._requests:
+            peers, own = peers_of(self._rank, self._size), self._row(self._rank)
+            self._requests += [comm.Send_init(own, peer, HEADER_TAG) for peer in peers]
+            self._requests += [comm.Recv_init(self._row(peer), peer, HEADER_TAG) for peer in peers]
+        return self._requests
 
     def _row(self, rank: int) -> memoryview:
         return self._table[rank * _HEADER_BYTES : (rank + 1) * _HEADER_BYTES]
 
-    def _prepare(self, call: Call, is_ordered: bool) -> Header:
-        rank, size, is_refused = self._rank, self._size, call._refusal is not None
-        digest = 0 if is_refused else _digest(signature(call), is_ordered or call.op is None)
-        pairwise = not is_refused and is_pairwise(call)
-        balance = _balance(call, rank) if pairwise else 0
-        payload, parts, count = None, [], math.prod(call.shape)
+    def _data_rows(self, call: Call) -> Array | None:
+        """Each rank's data in its header, if it fits."""
+        count, dtype = math.prod(call.shape), call.dtype
         may_fit = call.kind in _MAY_FIT and not (call.sizes or call.send_sizes or call.recv_sizes)
-        if call.dtype is not None and may_fit and count * call.dtype.itemsize <= _PAYLOAD_BYTES:
-            rows = np.ndarray(
-                (size, count),
-                call.dtype,
-                self._table,
-                _PAYLOAD_AT,
-                (_HEADER_BYTES, call.dtype.itemsize),
-            )
-            payload, share = rows[rank], count // size
-            own = slice(rank * share, (rank + 1) * share) if call.kind in _SCATTERS else slice(None)
-            parts = list(rows[:, own])
-        return Header(call, digest, balance, [digest] * size, pairwise, payload, parts)
+        if dtype is None or not may_fit or count * dtype.itemsize > _PAYLOAD_BYTES:
+            return None
+        strides = _HEADER_BYTES, dtype.itemsize
+        return np.ndarray((self._size, count), dtype, self._table, _PAYLOAD_AT, strides)
+
+
+def _delivery(call: Call, rank: int, rows: Array) -> Callable[[Array], object]:
+    if call.kind in _SCATTERS:
+        share = rows.shape[1] // len(rows)
+        rows = rows[:, rank * share : (rank + 1) * share]
+    if call.op is not None and len(rows) == 2:
+        return functools.partial(fold_of_two(call.op, rows.dtype), *rows)
+    if call.op is not None:
+        return functools.partial(fold, list(rows), call.op)
+    source = rows[call.root or 0] if call.kind in ("broadcast", "scatter") else rows
+
+    def copy(out: Array) -> None:
+        out.reshape(source.shape)[...] = source
+
+    return copy
 
 
 def explain_collective(
@@ -238,7 +220,7 @@ def _digest(*values: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(values).encode(), digest_size=8).digest())
 
 
-@functools.lru_cache(maxsize=_MOST_REMEMBERED)
+@functools.lru_cache(maxsize=256)
 def _message_digest(shape: tuple[int, ...], dtype: np.dtype[Any], *more: object) -> bytes:
     return _digest(shape, dtype.name, *more).to_bytes(_PAYLOAD_AT - 1)
 

@@ -86,7 +86,7 @@ class RankJob:
         self._deferred: list[tuple[int, int, Any]] = []
         self._closing: Iterator[None] | None = None
         self.world = self.open_channel(WORLD, world_ranks, NOWHERE)
-        self.world.comm, self.world.twin = self._duplicate(parent, timeout), parent
+        self.world.comm, self.world.spare = self._duplicate(parent, timeout), parent
         self.name = self._agree_on_name()
         with lock:
             live_jobs.append(self)
@@ -257,9 +257,9 @@ class RankJob:
         elif isinstance(message, messages.Refused):
             channel.hear_refusal(sender, message.position, message.call)
         elif isinstance(message, messages.Arrived):
-            channel.arrivals[sender] = message.has_room_for_twin
+            channel.arrivals[sender] = message.has_room_for_spare
         else:
-            connect(channel, message.makes_twin)
+            connect(channel, message.makes_spare)
 
     def sweep(self) -> None:
         """Free the groups whose handles are gone. A job with none left is over."""

@@ -20,6 +20,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
+from typing import Any
 
 from mpi4py import MPI
 
@@ -33,6 +34,9 @@ __tracebackhide__ = True
 Phases = Iterator[Sequence[MPI.Request]]
 """A call, carried out as it is iterated. Each phase yields the requests to wait for; or none, to
 be asked again later. It raises `MismatchError` if the ranks' calls differ."""
+
+MakePhases = Callable[[int, Any, Any], Phases]
+"""Takes a call's number, as errors count it, and its `data` and `out`."""
 
 LaneKey = tuple[str, int, int]
 """The kind ("send" or "recv"), the peer's world rank and the tag; or `COLLECTIVES`."""
@@ -52,26 +56,23 @@ class HandleOptions:
 
 
 class LaneCall:
-    """This rank's side of one call."""
+    """This rank's side of one call. `Lane.add` fills it in, which is quicker than an `__init__`."""
 
-    # Defaults in the class, so that a small call does not pay for setting them.
+    lane: Lane
+    call: Call
+    options: HandleOptions
+    phases: Phases
+    position: int
+    """How many calls came before it in its lane."""
+    requests: Sequence[MPI.Request]
+    """Those of the current phase."""
+    is_done: bool
+    reason: Reason | None
+    """Why the call has failed."""
     first_polled: float | None = None
     behind: LaneCall | None = None
     """A call of another lane that must complete before this one starts."""
     peer_received: int | None = None
-
-    def __init__(self, lane: Lane, call: Call, options: HandleOptions, phases: Phases) -> None:
-        self.lane = lane
-        self.call = call
-        self.options = options
-        self.phases = phases
-        self.position = lane.posted
-        """How many calls came before it in its lane."""
-        self.requests: Sequence[MPI.Request] = ()
-        """Those of the current phase."""
-        self.is_done = False
-        self.reason: Reason | None = None
-        """Why the call has failed."""
 
     def queue_behind(self, earlier: LaneCall) -> None:
         self.behind, self.phases = earlier, chain(self._wait_behind(), self.phases)
@@ -125,19 +126,24 @@ class Lane:
     def first_held(self) -> LaneCall | None:
         return next((operation for operation in self.queue if operation.is_held), None)
 
-    def push(self, operation: LaneCall, polls: int = 0) -> None:
-        """Queue a call, and start it if it is the first. `polls` is as for `advance`."""
+    def add(self, call: Call, options: HandleOptions, phases: Phases) -> LaneCall:
+        """Queue a call. It starts when the lane is next advanced."""
+        operation = LaneCall()
+        operation.lane = self
+        operation.call = call
+        operation.options = options
+        operation.phases = phases
+        operation.position = self.posted
+        operation.requests = ()
+        operation.is_done = False
+        operation.reason = None
         self.posted += 1
         if self.limit is not None and operation.position >= self.limit[0]:
             operation.is_done, operation.reason = True, self.limit[1]
-            return
-        self.queue.append(operation)
-        try:
-            if self.queue[0] is operation:
-                self.advance(polls)
-        finally:
-            if self.queue:
-                busy_lanes[self] = None
+        else:
+            busy_lanes[self] = None
+            self.queue.append(operation)
+        return operation
 
     def advance(self, polls: int = 0) -> None:
         """Run the queued calls until one must wait, after testing it `polls` more times."""
@@ -168,6 +174,7 @@ class Lane:
             operation.is_done = True
             if operation.reason is not None and self.key is COLLECTIVES:
                 self.fail_from(self.settled, operation.reason)  # the ranks may be out of step
+        busy_lanes.pop(self, None)
 
     def _has_completed(self, requests: Sequence[MPI.Request]) -> bool:
         try:
@@ -194,8 +201,6 @@ def advance_all() -> bool:
     for lane in tuple(busy_lanes):
         settled = lane.settled
         lane.advance()
-        if not lane.queue:
-            busy_lanes.pop(lane, None)
         is_moving |= max(lane.matched, lane.settled) > settled
     return is_moving
 

@@ -128,7 +128,7 @@ def to_mpi4py(comm: Communicator) -> MPI.Intracomm:
     from collectives.mpi.backend import MpiBackend
 
     assert isinstance(handle, MpiBackend)
-    return handle.lend_twin()
+    return handle.lend_spare()
 
 
 @contextmanager

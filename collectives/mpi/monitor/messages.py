@@ -80,7 +80,7 @@ class Arrived(NamedTuple):
     """To the first member of a new group."""
 
     channel: bytes
-    has_room_for_twin: bool
+    has_room_for_spare: bool
 
 
 @register
@@ -88,7 +88,7 @@ class AllArrived(NamedTuple):
     """From the first member: it is now safe to block while MPI makes the group."""
 
     channel: bytes
-    makes_twin: bool
+    makes_spare: bool
 
 
 @register

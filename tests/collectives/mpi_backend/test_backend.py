@@ -133,7 +133,7 @@ def receive_cycle(comm):
     handle.recv(1 - comm.rank, like=0)
 
 
-@mock.patch("collectives.mpi.headers._MOST_REMEMBERED", 1)  # bounded, but slow to fill
+@mock.patch("collectives.mpi.backend._MOST_ROUTES", 1)  # bounded, but slow to fill
 def growth_over_repeated_calls(comm):
     used = []
     tracemalloc.start()

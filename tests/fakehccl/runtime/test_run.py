@@ -220,7 +220,7 @@ def test_memory_does_not_grow_with_calls():
                 comm.sendrecv(1, 1 - comm.rank, 1 - comm.rank, tag=step + 300 * len(used))
                 comm.group([1, 0])
                 comm.split(0)
-            collectives._calls.validate._remembered.clear()  # bounded, but not yet full
+            collectives._calls.plans._remembered.clear()  # bounded, but not yet full
             comm.barrier()
             gc.collect()
             used.append(tracemalloc.get_traced_memory()[0])
