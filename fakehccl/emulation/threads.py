@@ -20,7 +20,11 @@ from fakehccl.races import files
 from fakehccl.races.history import History
 from fakehccl.races.watching import watching_shared_ranks
 from fakehccl.runtime.backend import FakeBackend
-from fakehccl.runtime.compute_threads import limit_for_new_thread, one_compute_thread
+from fakehccl.runtime.compute_threads import (
+    limit_new_thread,
+    one_compute_thread,
+    user_has_set_count,
+)
 from fakehccl.runtime.engines import swap
 from fakehccl.runtime.engines.base import Interrupt, Stopped
 from fakehccl.runtime.engines.greenlet import GreenletEngine
@@ -51,6 +55,7 @@ class _Run:
         self._world = World(settings.size, engine, settings.seed)
         self._values: list[Any] = [None] * settings.size
         self._unseeded: list[Generator] = []
+        self._limits_threads = not user_has_set_count()
 
     def run(self, states: Iterable[swap.ProcessState]) -> Results:
         world, injector = self._world, self._settings.injector
@@ -87,8 +92,9 @@ class _Run:
     def _main_on_thread(self, rank: Rank) -> None:
         for generator in self._unseeded:
             generator.seed(rank_seed(self._settings.seed, rank.index))
-        with limit_for_new_thread():
-            self._main(rank)
+        if self._limits_threads:
+            limit_new_thread()
+        self._main(rank)
 
     def _main(self, rank: Rank) -> None:
         world, settings = self._world, self._settings

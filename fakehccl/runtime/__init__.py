@@ -1,1 +1,1 @@
-"""Runs many ranks in one process, one at a time. It knows nothing of sharding."""
+"""Runs emulated ranks one at a time, and matches their calls. It knows nothing of sharding."""

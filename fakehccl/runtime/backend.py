@@ -31,10 +31,10 @@ class FakeBackend(Backend):
         self.world_ranks = channel.world_ranks
 
     def start(self, call: Call, data: Array | None, out: Array | None) -> Work[Any]:
-        return self._owner.start(self._channel, self.rank, call, data, out)
+        return self._owner.post(self._channel, self.rank, call, data, out, False)
 
     def run(self, call: Call, data: Array | None, out: Array | None) -> None:
-        self._owner.run(self._channel, self.rank, call, data, out)
+        self._owner.post(self._channel, self.rank, call, data, out, True)
 
     def refuse(self, call: Call) -> None:
         self._owner.refuse(self._channel, self.rank, call)
@@ -54,7 +54,7 @@ class FakeBackend(Backend):
 
     def split(self, call: Call, color: int | None, key: int) -> FakeBackend | None:
         # One rank sorts for all. The default way gathers to each, which is quadratic here.
-        placed = self._owner.run(self._channel, self.rank, call, (color, key), None).out
+        placed = self._owner.post(self._channel, self.rank, call, (color, key), None, True).out
         return None if placed is None else FakeBackend(self._world, *placed)
 
     def subgroup(self, call: Call) -> FakeBackend:
@@ -70,7 +70,7 @@ class FakeBackend(Backend):
         channel.made_at[rank] = call.site
         try:
             # The first call on the new channel, so it works even if the parent is broken.
-            owner.run(channel, rank, call, None, None)
+            owner.post(channel, rank, call, None, None, True)
         except CollectiveError:
             if rank in channel.gone:
                 owner.leave(parent, self.rank, channel.gone[rank])

@@ -4,7 +4,7 @@ import functools
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 
 from threadpoolctl import ThreadpoolController
 
@@ -36,13 +36,10 @@ def one_compute_thread() -> Iterator[None]:
         yield
 
 
-def limit_for_new_thread() -> AbstractContextManager[object]:
+def limit_new_thread() -> None:
     """OpenMP keeps its count for each thread, so a rank's own thread must set it again."""
-    openmp = _loaded_openmp(len(sys.modules))
-    if not openmp.lib_controllers or user_has_set_count():
-        return nullcontext()
-    limiter: AbstractContextManager[object] = openmp.limit(limits=1)
-    return limiter
+    for library in _loaded_openmp(len(sys.modules)).lib_controllers:
+        library.set_num_threads(1)
 
 
 def stop_openmp_threads() -> None:

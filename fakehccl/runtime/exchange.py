@@ -11,7 +11,7 @@ import numpy as np
 
 from collectives._calls.arrays import Array
 from collectives._calls.buffers import cut
-from collectives._calls.reduction import fold
+from collectives._calls.reduction import fold, fold_flat
 from collectives.call import Call
 
 # A large reduction goes through its arrays in pieces that stay in the processor's cache.
@@ -47,7 +47,7 @@ def _reduce(call: Call, data: Sequence[Array], outs: Sequence[Array]) -> None:
     count, step = data[0].size, _PIECE_BYTES // data[0].itemsize
     total = np.empty(min(count, step), call.dtype)
     if count <= step:
-        fold(data, call.op, total)
+        fold_flat(data, call.op, total)
         _copy(total, outs)
         return
     for start in range(0, count, step):

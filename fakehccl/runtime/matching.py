@@ -15,7 +15,7 @@ is posted. Nothing here blocks: completing a `Post` only marks the task that wai
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Protocol
 
 from collectives._diagnostics.callsite import Site
@@ -35,12 +35,12 @@ class Owner(Protocol):
     """The rank that has made a call."""
 
     index: int
+    ready: deque[int]
+    """The scheduler's tasks that can run."""
 
     def wait_for(self, post: Post) -> None: ...
 
     def poll(self, post: Post) -> bool: ...
-
-    def wake(self, task: int, /) -> None: ...
 
     def join(self, channel: Channel, rank: int) -> None: ...
 
@@ -65,22 +65,19 @@ class Post(Work[Any]):
         "waiter",
     )
 
-    def __init__(
-        self, owner: Owner, channel: Channel, rank: int, call: Call, data: Any, out: Any
-    ) -> None:
-        self.owner = owner
-        self.channel = channel
-        self.rank = rank
-        self.call = call
-        self.data = data
-        self.out = out
-        self.meeting: Meeting | None = None
-        self.is_done = False
-        self.reason: Reason | None = None
-        self.stamp: Stamp | None = None
-        self.peer_received: int | None = None
-        self.waiter: int | None = None
-        """The task to wake when the call is complete."""
+    owner: Owner
+    channel: Channel
+    rank: int
+    call: Call
+    data: Any
+    out: Any
+    waiter: int | None
+    """The task to wake when the call is complete."""
+    meeting: Meeting | None
+    is_done: bool
+    reason: Reason | None
+    stamp: Stamp | None
+    peer_received: int | None
 
     @property
     def _peer_received(self) -> int | None:
@@ -94,11 +91,34 @@ class Post(Work[Any]):
 
     def finish(self, reason: Reason | None = None) -> None:
         """Complete the call, or fail it for `reason`."""
-        if not self.is_done:
-            self.is_done, self.reason = True, reason
-            self.data = self.meeting = None
-            if self.waiter is not None:
-                self.owner.wake(self.waiter)
+        finish_all((self,), reason)
+
+
+def finish_all(posts: Iterable[Post], reason: Reason | None) -> None:
+    for post in posts:
+        if not post.is_done:
+            post.is_done = True
+            post.reason = reason
+            post.data = post.meeting = None
+            if post.waiter is not None:
+                post.owner.ready.append(post.waiter)
+
+
+def new_post(
+    owner: Owner, channel: Channel, rank: int, call: Call, data: Any, out: Any, waiter: int | None
+) -> Post:
+    """Python calls a function more quickly than an `__init__`."""
+    post = Post()
+    post.owner = owner
+    post.channel = channel
+    post.rank = rank
+    post.call = call
+    post.data = data
+    post.out = out
+    post.waiter = waiter
+    post.is_done = False
+    post.meeting = post.reason = post.stamp = post.peer_received = None
+    return post
 
 
 class Meeting:
@@ -119,9 +139,10 @@ class Meeting:
         return (rank in self.posts or rank in self.refusals) and rank not in self.held
 
     def finish(self, reason: Reason | None = None) -> None:
-        posts = self.posts
-        for rank in sorted(posts):
-            posts[rank].finish(reason)
+        finish_all(self.in_rank_order(), reason)
+
+    def in_rank_order(self) -> list[Post]:
+        return list(map(self.posts.__getitem__, sorted(self.posts)))
 
 
 class Channel:
@@ -232,21 +253,22 @@ class Channel:
 
     def _conclude(self, meeting: Meeting) -> None:
         del self._meetings[meeting.number]
-        arrivals, refusals, ranks = meeting.posts, meeting.refusals, range(len(self._counts))
-        calls = [refusals[rank] if rank in refusals else arrivals[rank].call for rank in ranks]
+        posts, refusals = meeting.in_rank_order(), meeting.refusals
+        calls = [post.call for post in posts]
+        for rank in sorted(refusals):
+            calls.insert(rank, refusals[rank])
         kind = calls[0].kind
         self._numbered += not calls[0]._follows and kind != "group"
         # After a mismatch the ranks may be out of step, so later calls must not pair either.
         self._mismatch = self._mismatch or compare_collectives(calls, self._numbered, self.is_world)
-        if arrivals and self._mismatch is None:
-            posts = [arrivals[rank] for rank in ranks]
+        if posts and self._mismatch is None:
             if kind == "split":
                 self._split(posts)
             else:
                 exchange(calls, [post.data for post in posts], [post.out for post in posts])
             if [post for post in posts if post.stamp is not None]:
                 share(posts)
-        meeting.finish(self._mismatch)
+        finish_all(posts, self._mismatch)
 
     def _split(self, posts: Sequence[Post]) -> None:
         """Each post's data is its color and key; its out becomes its new channel and rank."""

@@ -23,7 +23,7 @@ from collectives._diagnostics.deadlock import Failed, Reason, error_for, leak_er
 from collectives.call import Call
 from collectives.errors import UnsupportedError
 from fakehccl.runtime.clocks import Stamp
-from fakehccl.runtime.matching import Channel, Post
+from fakehccl.runtime.matching import Channel, Post, new_post
 from fakehccl.runtime.waits import Condition, Waits
 
 __tracebackhide__ = True
@@ -49,8 +49,8 @@ class Rank:
         "hold_receive",
         "index",
         "last_call",
+        "ready",
         "tasks",
-        "wake",
     )
 
     def __init__(self, index: int, world: Channel, waits: Waits) -> None:
@@ -62,7 +62,7 @@ class Rank:
         self.failure: Failed | None = None
         self.hold_receive: Callable[[Post], object] | None = None
         """If set, it gets a non-blocking receive in place of the channel."""
-        self.wake = waits.scheduler.wake
+        self.ready = waits.scheduler.ready
         self._world = world
         self._waits = waits
         self._scheduler = waits.scheduler
@@ -80,31 +80,36 @@ class Rank:
         if self.failure is not None:
             channel.leave(rank, self.failure)
 
-    def start(self, channel: Channel, rank: int, call: Call, data: Any, out: Any) -> Post:
-        post = self._prepare(self._caller(), channel, rank, call, data, out)
-        self._unwaited[post] = None
-        if self.hold_receive is not None and call.src is not None:
-            self.hold_receive(post)
-        elif call._launch.device_queue:
-            self._waits.device_queues.post(post)
-        else:
-            channel.post(post)
-        return post
-
-    def run(self, channel: Channel, rank: int, call: Call, data: Any, out: Any) -> Post:
-        task = self._caller()
-        post = self._prepare(task, channel, rank, call, data, out)
+    def post(
+        self, channel: Channel, rank: int, call: Call, data: Any, out: Any, is_blocking: bool
+    ) -> Post:
+        """Every call of the rank's starts here."""
+        task, scheduler, waits = self._caller(), self._scheduler, self._waits
+        if scheduler.is_shuffled:
+            scheduler.pause(task)
+        if rank in channel.gone:
+            raise error_for(channel.gone[rank], self.index, call, waits.lost, waits.dead)
+        self.last_call = call
+        waits.idle_polls = 0
         # Awaited before it is posted, so that the last to arrive resumes in rank order too.
-        post.waiter = task
+        post = new_post(self, channel, rank, call, data, out, task if is_blocking else None)
+        if waits.clocks is not None:
+            post.stamp = Stamp(waits.clocks.release(self.index))
+        if not is_blocking:
+            self._unwaited[post] = None
+            if self.hold_receive is not None and call.src is not None:
+                self.hold_receive(post)
+                return post
         if call._launch.device_queue:
-            self._waits.device_queues.post(post)
+            waits.device_queues.post(post)
         else:
             channel.post(post)
-        self._block(task, post)
-        if post.reason is not None:
-            self._raise(post, post.reason)
-        if post.stamp is not None:
-            self._learn(post.stamp)
+        if is_blocking:
+            waits.awaited[task] = post
+            scheduler.engine.suspend(task)
+            del waits.awaited[task]
+            if post.reason is not None or post.stamp is not None:
+                self._see_end(post)
         return post
 
     def refuse(self, channel: Channel, rank: int, call: Call) -> None:
@@ -117,20 +122,19 @@ class Rank:
         self._unwaited.pop(post, None)
         if not post.is_done:
             post.waiter = task
-            self._block(task, post)
+            self._waits.awaited[task] = post
+            self._scheduler.engine.suspend(task)
+            del self._waits.awaited[task]
         elif self._scheduler.is_shuffled:
             self._scheduler.pause(task)
-        if post.reason is not None:
-            self._raise(post, post.reason)
-        if post.stamp is not None:
-            self._learn(post.stamp)
+        self._see_end(post)
 
     def poll(self, post: Post) -> bool:
         task = self._caller()
         if not post.is_done:
             self._waits.poll(task, post)
-        if post.is_done and post.stamp is not None:
-            self._learn(post.stamp)
+        if post.is_done:
+            self._learn(post)
         return post.is_done
 
     def pause(self) -> None:
@@ -180,34 +184,18 @@ class Rank:
                 posts.append(post)
         return posts
 
-    def _block(self, task: int, post: Post) -> None:
-        awaited = self._waits.awaited
-        awaited[task] = post
-        self._scheduler.engine.suspend(task)
-        del awaited[task]
-
-    def _prepare(
-        self, task: int, channel: Channel, rank: int, call: Call, data: Any, out: Any
-    ) -> Post:
+    def _see_end(self, post: Post) -> None:
+        """Raise the error of a call that has failed, or else learn what its peers had done."""
         waits = self._waits
-        if self._scheduler.is_shuffled:
-            self._scheduler.pause(task)
-        if rank in channel.gone:
-            raise error_for(channel.gone[rank], self.index, call, waits.lost, waits.dead)
-        self.last_call = call
-        waits.idle_polls = 0
-        post = Post(self, channel, rank, call, data, out)
-        if waits.clocks is not None:
-            post.stamp = Stamp(waits.clocks.release(self.index))
-        return post
+        if (reason := post.reason) is not None:
+            self.leave(post.channel, post.rank, reason)
+            raise error_for(reason, self.index, post.call, waits.lost, waits.dead)
+        self._learn(post)
 
-    def _learn(self, stamp: Stamp) -> None:
-        assert self._waits.clocks is not None
-        self._waits.clocks.complete(self.index, stamp)
-
-    def _raise(self, post: Post, reason: Reason) -> None:
-        self.leave(post.channel, post.rank, reason)
-        raise error_for(reason, self.index, post.call, self._waits.lost, self._waits.dead)
+    def _learn(self, post: Post) -> None:
+        if post.stamp is not None:
+            assert self._waits.clocks is not None
+            self._waits.clocks.complete(self.index, post.stamp)
 
     def _own_task(self) -> int | None:
         """The task of this rank's that is calling, if it is one."""

@@ -4,8 +4,8 @@ A greenlet that waits keeps only the used part of its stack, and a switch needs 
 That is what lets one process hold far more ranks than it could have threads. The price is that the
 ranks share thread-locals, and that a debugger cannot step over a call.
 
-Every switch goes through the caller's greenlet. A greenlet's stack starts on top of the one that
-started it, so if each rank started the next, a large run would overflow the C stack.
+A rank switches straight to the next, but only the caller's greenlet starts one. A greenlet's stack
+starts on top of the one that started it, so a long chain of starts would overflow the C stack.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ from __future__ import annotations
 import contextvars
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 from greenlet import getcurrent, greenlet
@@ -25,22 +26,27 @@ __tracebackhide__ = True
 
 class GreenletEngine(Engine):
     def run(self, body: Callable[[int], None], advance: Callable[[], int | None]) -> None:
-        self._hub = getcurrent()
+        self._hub, self._advance = getcurrent(), advance
         self._greenlets: dict[int, greenlet] = {}
         greenlets, context = self._greenlets, contextvars.copy_context()
+
+        def main(task: int) -> int | None:
+            body(task)
+            return None if self.is_stopping else advance()
+
         with np.errstate(**np.geterr()):  # before numpy 2, ranks share the caller's
-            while (task := advance()) is not None:
-                if (stack := greenlets.get(task)) is not None:
-                    stack.switch()
-                else:
-                    stack = greenlets[task] = greenlet(body)
+            task = advance()
+            while task is not None:
+                if (stack := greenlets.get(task)) is None:
+                    stack = greenlets[task] = greenlet(main)
                     stack.gr_context = context.copy()
-                    stack.switch(task)
+                task = stack.switch(task)
 
     def suspend(self, task: int) -> None:
         if self.is_stopping:
             raise Stopped
-        self._hub.switch()
+        following: Any = self._advance()  # None at the end of the run
+        self._greenlets.get(following, self._hub).switch(following)
 
     def is_on_stack_of(self, task: int) -> bool:
         return self._greenlets[task] is getcurrent()

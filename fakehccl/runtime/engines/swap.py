@@ -51,15 +51,12 @@ class Swapper:
     def __init__(self, holder: int | None) -> None:
         self._holder = holder
         self._pieces: list[ProcessState] = []
-        self._captures: list[tuple[int, Callable[[Any], Any]]] = []
-        """Each piece's index and `capture`, from the top down."""
         self._saved: dict[int | None, list[Any]] = {None: [], holder: []}
         """By rank, a copy of each piece."""
 
     def add(self, state: ProcessState) -> None:
         """The state as it is now is the caller's."""
         callers = state.capture(None)
-        self._captures.insert(0, (len(self._pieces), state.capture))
         self._pieces.append(state)
         self._saved[None].append(callers)
         if self._holder is not None:
@@ -71,16 +68,22 @@ class Swapper:
         """None stands for whoever called `run`."""
         pieces, current = self._pieces, self._saved[self._holder]
         self._holder = rank
-        for index, capture in self._captures:
-            current[index] = capture(current[index])
+        count = index = len(pieces)
+        while index:  # from the top down
+            index -= 1
+            current[index] = pieces[index].capture(current[index])
         if (saved := self._saved.get(rank)) is None:
             saved = self._saved[rank] = []
-        for index, state in enumerate(pieces):
-            if index == len(saved):  # the rank has not run since this piece was added
-                assert rank is not None
-                saved.append(state.initial(rank, self._saved[None][index]))
-            if saved[index] is not current[index]:
-                state.install(saved[index])
+        for own in saved:
+            if own is not current[index]:
+                pieces[index].install(own)
+            index += 1
+        while index < count:  # the rank has not run since these were added
+            assert rank is not None
+            saved.append(own := pieces[index].initial(rank, self._saved[None][index]))
+            if own is not current[index]:
+                pieces[index].install(own)
+            index += 1
 
 
 class Environ(ProcessState):
