@@ -1,5 +1,6 @@
 """The MPI backend against raw mpi4py, on two processes of the MPI that this environment has."""
 
+import itertools
 import json
 import os
 import subprocess
@@ -63,17 +64,23 @@ def seconds_a_call(case: Case, small: bool) -> list[float]:
     from mpi4py import MPI
 
     (method, growth, expected), has_out = KINDS[case.kind], case.has_out
-    x = np.ones((min(case.nbytes, MIB) if small else case.nbytes) // 8)
-    out = np.empty(int(x.size * growth))
+    length = (min(case.nbytes, MIB) if small else case.nbytes) // 8
+    # Each round has another input. Some processors copy three times as slowly to an address
+    # 16 bytes further into its page, so with one input the times would depend on where it fell.
+    inputs = [np.ones(length) for _ in range(1 if case.nbytes > MIB else 8)]
+    our_inputs, raw_inputs = itertools.cycle(inputs), itertools.cycle(inputs)
+    out = np.empty(int(length * growth))
     calls = 2 if small else max(2, min(100, 2 * MIB // case.nbytes))
     our_call, raw_call = getattr(comm, case.kind), getattr(MPI.COMM_WORLD, method)
 
     def ours() -> Any:
+        x = next(our_inputs)
         for _ in range(calls):
             result = our_call(x, out=out) if has_out else our_call(x)
         return result
 
     def mpi4py() -> Any:
+        x = next(raw_inputs)
         for _ in range(calls):
             result = out if has_out else np.empty_like(out)
             raw_call(x, result)
