@@ -6,7 +6,7 @@ suspended while the program computes, or dropped when a peer fails, with no thre
 
 Blocking and non-blocking calls both go through `_post`. A small call takes MPI about a microsecond,
 so most of its time is the Python here. What does not change between a call's repeats belongs in its
-`Route`. Measure with `python -m benchmarks mpi` before adding to the rest.
+`CallRoute`. Measure with `python -m benchmarks mpi` before adding to the rest.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ from collectives.mpi.channel import MpiChannel
 from collectives.mpi.job import RankJob
 from collectives.mpi.lanes import HandleOptions, LaneCall, Phases, busy_lanes
 from collectives.mpi.progress import POLLS_AT_START, lock
-from collectives.mpi.routes import Route
+from collectives.mpi.routes import CallRoute
 from collectives.mpi.store import MpiStore
 
 __tracebackhide__ = True
@@ -72,7 +72,7 @@ class MpiBackend(Backend):
         self._job = job
         self._options = options
         self._owns_channel = owns_channel
-        self._routes: dict[int, Route] = {}
+        self._routes: dict[int, CallRoute] = {}
 
     def start(self, call: Call, data: Array | None, out: Array | None) -> Work[Any]:
         with lock:
@@ -117,11 +117,11 @@ class MpiBackend(Backend):
 
     run = _post  # a blocking call is spared a frame
 
-    def _add_route(self, call: Call, data: Array | None) -> Route:
+    def _add_route(self, call: Call, data: Array | None) -> CallRoute:
         if len(self._routes) >= _MOST_ROUTES:
             self._routes.clear()
         # A route keeps its call alive, so that id is not reused.
-        route = self._routes[id(call)] = Route(self.channel, self._options, call, data)
+        route = self._routes[id(call)] = CallRoute(self.channel, self._options, call, data)
         return route
 
     def _name_job(self) -> str:
@@ -165,7 +165,7 @@ class MpiBackend(Backend):
             with lock:
                 self._require_usable()
                 channel.numbered += 1
-                meet = Route(channel, options, call, None).phases(channel.numbered, None, None)
+                meet = CallRoute(channel, options, call, None).phases(channel.numbered, None, None)
                 operation = self._post_checked(call, chain(meet, groups.make_spare(channel)))
             self._job.wait_for(channel, operation)
         channel.owns_spare = False

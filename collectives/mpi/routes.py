@@ -15,7 +15,7 @@ from collectives.mpi.monitor import messages
 __tracebackhide__ = True
 
 
-class Route:
+class CallRoute:
     __slots__ = ("call", "count", "is_collective", "is_queued", "lane", "phases")
 
     def __init__(
