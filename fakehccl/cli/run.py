@@ -4,7 +4,7 @@ import argparse
 import math
 import os
 import shlex
-from typing import Any
+from typing import Any, NoReturn
 
 from collectives._checks.waivers import CHECKS, as_waived
 from fakehccl.adapters.registry import DEVICES
@@ -28,6 +28,17 @@ _EPILOG = """\
 examples:
   fakehccl run -n 8 train.py --epochs 2
   fakehccl run -n 8 --backend mpi --timeout 60 -m package.train"""
+
+# torchrun's flags for meeting the launchers of other nodes.
+_RENDEZVOUS_FLAGS = (
+    "master-addr",
+    "master-port",
+    "node-rank",
+    "rdzv-backend",
+    "rdzv-conf",
+    "rdzv-endpoint",
+    "rdzv-id",
+)
 
 
 def add_parser(subparsers: Any) -> None:
@@ -57,6 +68,9 @@ def add_parser(subparsers: Any) -> None:
     )
     add("--nnodes", type=_count, metavar="K", help="as torchrun's: the number of servers")
     add("--standalone", action="store_true", help="as torchrun's; it changes nothing here")
+    for name in _RENDEZVOUS_FLAGS:
+        spellings = f"--{name}", f"--{name.replace('-', '_')}"
+        add(*spellings, type=_refuse_rendezvous, help=argparse.SUPPRESS)
     add("--device", choices=DEVICES, help="pretend to have such devices, and serve them on the CPU")
     add("--backend", choices=[NAME, "mpi"], default=NAME, help=f"default: {NAME}, which emulates")
     add(
@@ -120,6 +134,13 @@ def main(args: argparse.Namespace) -> int:
 
         return run_on_mpi(options)
     return run_emulated(options)
+
+
+def _refuse_rendezvous(text: str) -> NoReturn:
+    raise argparse.ArgumentTypeError(
+        "leave out this flag of torchrun's: one command starts every node's ranks here, and sets "
+        "MASTER_ADDR and MASTER_PORT"
+    )
 
 
 def _check(args: argparse.Namespace) -> LaunchOptions:

@@ -76,6 +76,12 @@ def test_no_command_takes_an_abbreviated_flag(folder, capsys, line):
     assert "unrecognized arguments: --" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("flag", ["--master_port 29501", "--rdzv-endpoint=head:1", "--node_rank 0"])
+def test_torchrun_s_flags_for_other_nodes_are_refused_with_the_remedy(folder, capsys, flag):
+    assert status_of(["run", "-n", "2", *flag.split(), "job.py"]) == 2
+    assert "leave out this flag of torchrun's" in capsys.readouterr().err
+
+
 def test_help_lists_and_explains_each_command(capsys):
     assert status_of(["--help"]) == 0
     overview = capsys.readouterr().out
