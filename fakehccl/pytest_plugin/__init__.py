@@ -22,7 +22,10 @@ pytest_generate_tests = marker.parametrize
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+def pytest_load_initial_conftests(
+    early_config: pytest.Config, parser: pytest.Parser, args: list[str]
+) -> None:
+    options.keep_with_mpi(early_config, parser, args)
     plugins = early_config.invocation_params.plugins or ()
     is_rank = any(hasattr(plugin, "is_emulated_rank") for plugin in plugins)
     if early_config.known_args_namespace.emulate_mpi and not is_rank:

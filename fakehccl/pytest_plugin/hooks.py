@@ -122,6 +122,7 @@ def _replay_command(item: pytest.Item, seed: int) -> str:
         words.append(f"--fakehccl-device={device}")
     if engine := config.getoption("fakehccl_engine"):
         words.append(f"--fakehccl-engine={engine}")
+    words += [f"--fakehccl-waive={check}" for check in options.waived(config)]
     classes = [node.name for node in item.listchain() if isinstance(node, pytest.Class)]
     return shlex.join([*words, "::".join([path, *classes, item.name])])
 

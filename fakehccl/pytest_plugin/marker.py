@@ -100,7 +100,7 @@ def job_of(item: pytest.Item) -> RankSpec | None:
         seed=seed_of(item),
         engine=_engine(item, device) if (engine := mark.kwargs.get("engine")) is None else engine,
         chip=mark.kwargs.get("chip", options.chip(item.config)),
-        waived=_waived(mark, item.name),
+        waived=(*_waived(mark, item.name), *options.waived(item.config)),
         device=device,
     )
 

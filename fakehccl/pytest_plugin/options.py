@@ -63,7 +63,7 @@ def add_options(parser: pytest.Parser) -> None:
         action="append",
         default=[],
         metavar="CHECK",
-        help="with --emulate-mpi, switch a check off, such as buffering",
+        help="switch a check off, such as buffers, in `ranks` tests and under --emulate-mpi",
     )
     group.addoption("--fakehccl-chip", metavar="CHIP", help=_SETTINGS["fakehccl_chip"])
     group.addoption("--fakehccl-device", metavar="DEVICE", help=_SETTINGS["fakehccl_device"])
@@ -74,6 +74,14 @@ def add_options(parser: pytest.Parser) -> None:
     )
     for name, text in _SETTINGS.items():
         parser.addini(name, text)
+
+
+def keep_with_mpi(config: pytest.Config, parser: pytest.Parser, args: list[str]) -> None:
+    """Installing mpi-pytest overwrites pytest-mpi's module, which defines `--with-mpi`."""
+    given = config.known_args_namespace
+    if config.pluginmanager.has_plugin("mpi-pytest") and not hasattr(given, "with_mpi"):
+        parser.addoption("--with-mpi", action="store_true", help="run `ranks` tests on MPI")
+        given.with_mpi = "--with-mpi" in args
 
 
 def setting(config: pytest.Config, name: str) -> str:
@@ -99,6 +107,8 @@ def check(config: pytest.Config) -> None:
     """Refuse a bad value once, and not in every test."""
     grace(config)
     device(config)
+    if config.getoption("fakehccl_waive"):
+        waived(config)
     if asked := search(config):
         from fakehccl.search.explorer import Search
 
@@ -153,6 +163,16 @@ def device(config: pytest.Config) -> str | None:
     given = config.known_args_namespace.fakehccl_device  # filled before any conftest.py is read
     try:
         return check_device(given or setting(config, "fakehccl_device") or None)
+    except ValueError as error:
+        raise pytest.UsageError(str(error)) from None
+
+
+def waived(config: pytest.Config) -> tuple[str, ...]:
+    """The checks that are switched off for the whole session."""
+    from collectives._checks.waivers import as_waived, waived_by_variable  # these load numpy
+
+    try:
+        return as_waived([*config.known_args_namespace.fakehccl_waive, *waived_by_variable()])
     except ValueError as error:
         raise pytest.UsageError(str(error)) from None
 

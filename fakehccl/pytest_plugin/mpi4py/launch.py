@@ -11,11 +11,11 @@ from typing import Any
 import pytest
 
 from collectives import Communicator
-from collectives._checks.waivers import waived_by_variable
 from fakehccl.adapters.mpi4py.handles import State
 from fakehccl.emulation.processes import run_on_processes
 from fakehccl.emulation.settings import RunSettings
 from fakehccl.jobs.outcome import choose
+from fakehccl.pytest_plugin import options
 from fakehccl.pytest_plugin.mpi4py.lockstep import Lockstep
 
 __tracebackhide__ = True
@@ -34,7 +34,7 @@ def run_session(config: pytest.Config, args: Sequence[str]) -> int:
         capture.suspend_global_capture(in_=True)
     try:
         # Each rank's pytest writes to the same cache and temporary folders.
-        waived = ["files", *waived_by_variable(), *given.fakehccl_waive]
+        waived = ["files", *options.waived(config)]
         settings = RunSettings(
             given.emulate_mpi, engine="process", seed=given.fakehccl_seed, waive=waived
         )

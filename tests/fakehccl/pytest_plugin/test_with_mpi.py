@@ -188,6 +188,13 @@ def test_mpiexec_without_the_option_says_that_ranks_were_emulated(project):
     assert "add --with-mpi to run them on MPI" in run.output
 
 
+def test_the_option_outlives_pytest_mpi_when_mpi_pytest_replaces_it(project):
+    project.write("mpi-pytest.py", "").write("test_it.py", SUM)
+    run = project.run("-pno:pytest_mpi", "-pmpi-pytest", "--with-mpi", processes=2)
+    assert run.outcomes == {"test_sum[1rank]": "passed", "test_sum[2ranks]": "passed"}
+    assert "its ranks were emulated" not in run.output
+
+
 def test_a_project_with_pytest_mpi_alone_keeps_a_report_for_each_process(project):
     project.write(
         "test_it.py",
