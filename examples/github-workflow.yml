@@ -19,9 +19,9 @@ jobs:
         with:
           python-version: "3.11"
 
-      # Your `test` extra lists "fakehccl[mpich] @ git+URL". That extra brings mpi4py and mpiexec.
+      # Commit fakehccl's wheel to vendor/. Add here what your own code needs, as `pip install .`.
       - name: Install
-        run: pip install ".[test]"
+        run: pip install "./vendor/fakehccl-0.1.0-py3-none-any.whl[mpich]"
 
       - name: Test on emulated ranks, under several schedules
         run: pytest --schedules=5
