@@ -5,6 +5,7 @@ picks kernels by that answer, except where it builds a graph that will be compil
 """
 
 import functools
+import inspect
 import itertools
 import sys
 from collections.abc import Callable, Iterator
@@ -12,7 +13,7 @@ from types import FrameType
 from typing import Any
 
 import mindspore
-from mindspore import Model, context, device_manager
+from mindspore import Model, context, device_manager, nn
 from mindspore._c_expression import DeviceManagerConf, ms_ctx_param
 from mindspore.parallel._utils import _is_in_auto_parallel_mode
 
@@ -22,6 +23,7 @@ from fakehccl.hccl import state
 
 _BUILD_GRAPHS = ("mindspore.nn.", "mindspore.ops.", "mindspore.mint.", "mindspore.train.amp")
 _BUILD = Model._init
+_CREATE_SYNC_BATCH_NORM = inspect.unwrap(nn.SyncBatchNorm.__init__)
 
 
 def is_alone() -> bool:
@@ -43,6 +45,8 @@ def _device_for(frame: FrameType | None, actual: str) -> str:
     asker = str(frame and frame.f_globals.get("__name__"))
     if frame is not None and frame.f_code is _BUILD.__code__:  # it only checks the name
         return "Ascend" if mode.compiles or mode.device == "Ascend" else actual
+    if frame is not None and frame.f_code is _CREATE_SYNC_BATCH_NORM.__code__:
+        return "Ascend"  # it takes the world group's name from the device, and has none for the CPU
     if not asker.startswith("mindspore."):
         return "Ascend" if mode.device == "Ascend" else actual
     if actual == "CPU" and mode.compiles and asker.startswith(_BUILD_GRAPHS):

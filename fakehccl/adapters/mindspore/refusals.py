@@ -52,6 +52,14 @@ def _refuse(name: str, /, *args: object, **kwargs: object) -> NoReturn:
     )
 
 
+def _refuse_sync_batch_norm(*args: object, **kwargs: object) -> NoReturn:
+    raise UnsupportedError(
+        "fakehccl does not serve the training of MindSpore's SyncBatchNorm over several ranks, "
+        "as the CPU has no kernels for it. Use BatchNorm2d for each rank's own statistics, or add "
+        "the statistics up with ops.AllReduce, which has values and gradients here"
+    )
+
+
 def _refuse_store(*args: object, **kwargs: object) -> NoReturn:
     raise UnsupportedError(
         "fakehccl does not serve MindSpore's TCPStore: call init_process_group() with no "
@@ -63,6 +71,9 @@ def patches() -> Iterator[Patch]:
     """Those that we serve are patched again afterwards."""
     for primitive in communicating_primitives():
         yield primitive, "__call__", _refuse_primitive
+    # The layers of nn and mint.nn call these only to train in a group of several ranks.
+    for inner in (_inner_ops.SyncBatchNorm, _functions._SyncBatchNorm):
+        yield inner, "__call__", _refuse_sync_batch_norm
     for module in (comm_func, distributed):
         yield module, "TCPStoreClient", _refuse_store
     # These two go straight to C++, past their primitives.

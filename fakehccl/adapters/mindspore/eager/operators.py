@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 from mindspore import Tensor
 from mindspore.common.dtype import _dtype_to_nptype
-from mindspore.mint.nn.layer import _functions
 from mindspore.ops.auto_generate import gen_ops_prim
 from mindspore.ops.operations import comm_ops
 
@@ -160,5 +159,3 @@ def patches() -> Iterator[Patch]:
             yield getattr(comm_ops, name), "__call__", special.get(name, _operator)
     yield comm_ops.BatchISendIRecv, "__call__", _batch
     yield gen_ops_prim.InnerCommIrecv, "__call__", _start_receive
-    for primitive in (_functions.AllReduce, _functions.AllGather):  # mint's SyncBatchNorm
-        yield primitive, "__call__", _operator
