@@ -11,6 +11,7 @@ from typing import Any
 from collectives import Backend, Call, Trace, UnsupportedError, Work
 from collectives._calls.arguments import as_rank
 from collectives._calls.arrays import Array
+from collectives._checks.waivers import Waive
 from collectives._diagnostics.deadlock import leak_error
 from collectives._trace.trace import as_watchers
 from collectives.registry import ambient_world, init
@@ -115,6 +116,7 @@ def dry_run(
     args: Sequence[Any] = (),
     rank_table: TableLike | None = None,
     chip: str | None = None,
+    waive: Waive = (),
 ) -> DryRun:
     """Call `fn(comm, *args)` as one rank of a job, and run no other rank.
 
@@ -128,6 +130,7 @@ def dry_run(
         args: Further arguments, which are copied.
         rank_table: The servers and devices, as a `RankTable` or a path.
         chip: Refuse what this Ascend chip would.
+        waive: The name of a check to switch off, or a list of them.
 
     Returns:
         A `DryRun`, with what `fn` returned and the calls that it made.
@@ -141,7 +144,7 @@ def dry_run(
     all_gather(float32[2, 8])
     """
     check_program(fn, args)
-    cluster = as_cluster(size, rank_table, chip)
+    cluster = as_cluster(size, rank_table, chip, waive)
     rank = as_rank(rank, "rank", cluster.size)
     backend, check_for_leaks = lone_backend(rank, cluster.size)
     trace = Trace()

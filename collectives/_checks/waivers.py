@@ -47,5 +47,6 @@ def how_to_waive(check: str) -> str:
     assert check in CHECKS
     return (
         f"To allow this, pass --waive {check} to `fakehccl run`, or "
-        f'waive="{check}" to fakehccl.run or the ranks marker.'
+        f'waive="{check}" to the ranks marker or the function that runs the ranks. '
+        f"With none of those, set {VARIABLE}={check}."
     )

@@ -12,6 +12,7 @@ import collectives
 from collectives import Communicator, UnsupportedError
 from collectives._calls import access
 from collectives._calls.hooks import Watcher
+from collectives._checks.waivers import waived_by_variable
 from collectives.backend import Backend
 from collectives.registry import (
     AmbientWorld,
@@ -106,7 +107,7 @@ class LoneRank:
                 f"Hccl().rank_id is {self.rank}, but rank_size is {self.size}; "
                 "set rank_size to the number of ranks in the job"
             )
-        return _describe(self.size, self.rank_table, self.chip)
+        return _describe(self.size, self.rank_table, self.chip, waived_by_variable())
 
 
 # Remembered so that a default table is built once, not for each question.

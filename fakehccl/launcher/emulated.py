@@ -213,7 +213,7 @@ class _LoneScriptJob:
     def _spawn(self, ticket: int, size: int, order: Order, descriptors: list[int]) -> None:
         job, options = self._job, self._job.options
         try:
-            check_size(Cluster.describe(size, None, options.chip).size)
+            check_size(Cluster.describe(size, None, options.chip, options.waived).size)
         except (TypeError, ValueError) as error:
             self._child.answer(ticket, None, error)
             return

@@ -14,6 +14,7 @@ from collectives import Communicator, Trace, Work
 from collectives._calls import access
 from collectives._calls.buffers import Step
 from collectives._calls.hooks import CallEvent
+from collectives._checks.waivers import Waive
 from collectives._diagnostics.format import add_note
 from collectives.call import Call
 from fakehccl._dry_run import DryRun, dry_run
@@ -34,12 +35,13 @@ def compile_ranks(
     trace: Trace | None = None,
     rank_table: TableLike | None = None,
     chip: str | None = None,
+    waive: Waive = (),
 ) -> list[DryRun]:
     """Dry-run `fn(comm, *args)` as each of `size` ranks, with the compiler, and match their calls.
 
     `fn` builds a network, and compiles or trains it. Calls that do not fit together raise
-    `MismatchError`, `DeadlockError` or `PeerLostError`. `trace`, `rank_table` and `chip` are as for
-    `fakehccl.run`. Each rank's item in the result has `fn`'s `result`, and the `calls`.
+    `MismatchError`, `DeadlockError` or `PeerLostError`. `trace`, `rank_table`, `chip` and `waive`
+    are as for `fakehccl.run`. Each rank's item in the result has `fn`'s `result`, and the `calls`.
 
     >>> import mindspore as ms
     >>> from fakehccl.adapters.mindspore import compile_ranks
@@ -60,7 +62,8 @@ def compile_ranks(
     all_reduce(float32[4, 4], op=sum)
     """
     check_program(fn, args)
-    size = as_cluster(size, rank_table, chip).size
+    cluster = as_cluster(size, rank_table, chip, waive)
+    size, waived = cluster.size, cluster.waived
     logs = [_Log() for _ in range(size)]
 
     def record(comm: Communicator, *args: object) -> Any:
@@ -74,7 +77,7 @@ def compile_ranks(
 
     with swap_in(compiler=True):
         runs = [
-            dry_run(record, size, rank, args=args, rank_table=rank_table, chip=chip)
+            dry_run(record, size, rank, args=args, rank_table=rank_table, chip=chip, waive=waived)
             for rank in range(size)
         ]
     run(lambda comm: logs[comm.rank].replay(comm), size, engine="greenlet", trace=trace)
