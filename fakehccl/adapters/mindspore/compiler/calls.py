@@ -2,18 +2,23 @@
 
 The order is the graph's own, inputs first. MindSpore chains a pipeline's sends, receives and
 micro-batches by explicit edges. Where it leaves two messages unordered its backend may choose, so
-a send or receive is waited for only when a later collective depends on it. Tags are left out:
-HCCL matches messages by order alone.
+a send or receive is waited for only when a later collective depends on it.
+
+MindSpore's kernels pass no tag to HCCL, which matches messages by order alone. So, as in PyNative
+mode, a receive that meets another tag's message is a mismatch. The tags that the compiler gives to
+a pipeline's messages are not the user's to mend, and are left out.
 """
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from collectives import Communicator, Placeholder, UnsupportedError, Work
 from collectives._calls import access
+from collectives.call import Launch
 from fakehccl.adapters.mindspore import groups, requests
 from fakehccl.adapters.mindspore.compiler.mindir import CollectiveNode, Graph, Spec
 from fakehccl.hccl import manage, state
@@ -26,6 +31,7 @@ class _GraphCall(NamedTuple):
     spec: Spec | None
     node: int
     after: int
+    tag: int = 0
 
 
 def are_wanted() -> bool:
@@ -52,11 +58,27 @@ def make_calls(graph: Graph, rank: int) -> None:
         comm = comms[step.request.group]
         x = None if step.spec is None else _stand_in(comm, step.spec, step.request.is_flat)
         if step.request.kind in ("send", "recv"):
-            pending.append((step.node, step.request.start(comm, x)))
+            pending.append((step.node, _start_message(comm, step, x)))
         else:
             step.request.run(comm, x)
     for _, work in pending:
         work.wait()
+
+
+def _start_message(comm: Communicator, step: _GraphCall, x: Any) -> Work[Any]:
+    request = step.request
+    if access.is_waived(comm, "tags"):
+        return replace(request, options=request.options | {"tag": step.tag}).start(comm, x)
+    access.set_purpose(comm, Launch("hccl", tag=step.tag))
+    try:
+        return request.start(comm, x)
+    finally:
+        access.set_purpose(comm, None)
+
+
+def _users_tag(node: CollectiveNode) -> int:
+    is_from_pipeline = "dst_global_rank" in node.attributes or "src_global_rank" in node.attributes
+    return 0 if is_from_pipeline else int(node.attributes.get("sr_tag", 0))
 
 
 def _open(name: str) -> Communicator:
@@ -90,7 +112,7 @@ def _steps(number: int, node: CollectiveNode) -> Iterator[_GraphCall]:
     for spec in [types] if types is None or isinstance(types, Spec) else types:
         if not isinstance(spec, Spec) or any(length < 0 for length in spec.shape):
             raise unknowable(f"its {node.name} has a shape that is known only when the graph runs")
-        yield _GraphCall(request, spec, number, node.after)
+        yield _GraphCall(request, spec, number, node.after, _users_tag(node))
 
 
 def unknowable(reason: str) -> UnsupportedError:

@@ -139,6 +139,55 @@ def test_two_sends_deadlock_only_if_the_graph_puts_them_first():
         compile_ranks(build, 2, args=(True,))
 
 
+class Messages(nn.Cell):
+    def __init__(self, rank, tags):
+        super().__init__()
+        self.operators = [
+            ops.Receive(tag, 0, [2], ms.float32) if rank else ops.Send(tag, 1) for tag in tags
+        ]
+
+    def construct(self, x):
+        for operator in self.operators:
+            x = ops.depend(x, operator(x))
+        return x
+
+
+def pass_messages(comm, sent, received, is_sharded=False):
+    if is_sharded:
+        shard_over(2)
+    Messages(comm.rank, received if comm.rank else sent).compile(ones(2))
+
+
+@pytest.mark.parametrize("is_sharded", [False, True])
+@pytest.mark.parametrize(("sent", "received"), [([3], [4]), ([3, 4], [4, 3])])
+def test_a_receive_that_meets_another_tag(sent, received, is_sharded):
+    compile_ranks(pass_messages, 2, args=(sent, sent, is_sharded))
+    with pytest.raises(MismatchError, match=r"(?s)send\(.*tag=3.*recv\(.*tag=4.*ignore tags"):
+        compile_ranks(pass_messages, 2, args=(sent, received, is_sharded))
+
+
+def test_with_the_waiver_messages_match_by_tag():
+    def build(comm):
+        first, second = Messages(comm.rank, [4, 3] if comm.rank else [3, 4]).operators
+
+        @ms.jit
+        def unordered(x):
+            return first(x), second(x)
+
+        unordered(ones(2))
+
+    with pytest.raises(MismatchError, match='waive="tags"'):
+        compile_ranks(build, 2)
+    runs = compile_ranks(build, 2, waive="tags")
+    assert [[call.tag for call in run.calls] for run in runs] == [[3, 4], [4, 3]]
+
+
+def test_a_world_that_the_chip_cannot_form_can_be_waived():
+    with pytest.raises(fakehccl.RankTableError, match='waive="rank-table"'):
+        compile_ranks(lambda comm: None, 33, chip="310P")
+    assert len(compile_ranks(lambda comm: None, 33, chip="310P", waive="rank-table")) == 33
+
+
 def test_data_parallel_training_and_groups_of_ones_own():
     class Net(nn.Cell):
         def __init__(self):
