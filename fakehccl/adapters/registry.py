@@ -73,6 +73,8 @@ ADAPTERS = (
         distributed=(
             "mindspore.communication",
             "mindspore.mint.distributed",
+            "mindspore.ops.communication",
+            "mindspore.ops.function.comm_func",  # where the functions of the last are defined
             "fakehccl.adapters.mindspore",
         ),
     ),

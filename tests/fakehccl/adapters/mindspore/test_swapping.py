@@ -1,4 +1,5 @@
 import inspect
+import runpy
 import sys
 import warnings
 
@@ -11,6 +12,7 @@ from mindspore.communication import _comm_helper
 import fakehccl
 from collectives import UnsupportedError
 from fakehccl.adapters.mindspore import swap_in
+from fakehccl.emulation.choice import default_engine
 from tests.fakehccl.adapters.mindspore.networks import Product, ones, shard_over
 
 pytestmark = pytest.mark.mindspore
@@ -136,3 +138,20 @@ def test_eager_graphs_are_announced_once_and_local_ones_still_compile(swapped, c
     assert ("runs eagerly" in str(warning.message), warning.filename) == (True, __file__)
     assert "ERROR" not in capfd.readouterr().err
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("statement", "engine"),
+    [
+        ("import mindspore.ops.communication", "process"),
+        ("from mindspore.ops import communication", "process"),
+        ("from mindspore.ops.communication import all_reduce", "process"),
+        ("from mindspore.ops import all_reduce", "process"),
+        ("from mindspore.mint import distributed", "process"),
+        ("from mindspore.communication import init", "process"),
+        ("from mindspore import ops", "thread"),
+    ],
+)
+def test_importing_a_module_of_collectives_chooses_process_ranks(statement, engine, tmp_path):
+    (path := tmp_path / "program.py").write_text(f"{statement}\ndef program(comm): pass\n")
+    assert default_engine(runpy.run_path(str(path))["program"]) == engine
