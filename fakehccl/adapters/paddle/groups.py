@@ -107,7 +107,7 @@ class Groups:
                     f"but this is rank {comm.rank} of {comm.size}; leave them as they were set"
                 )
             where = "MPI" if self._host.backend == "mpi" else "emulated ranks"
-            self._host.say(f"Paddle's backend {backend!r} is replaced by 'hccl' on {where}")
+            self._host.say(f"Paddle's backend {backend!r} is served on {where}")
         else:
             comm = comm.group(ranks)
             if not access.is_waived(comm, "groups"):

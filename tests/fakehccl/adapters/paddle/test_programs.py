@@ -119,7 +119,8 @@ def test_launcher_sets_the_variables_and_names_the_line_of_a_mismatch(tmp_path, 
     both = "127.0.0.1:6170,127.0.0.1:6171"
     assert by_rank(done.stdout) == {r: [f"{r} 2 {r} 127.0.0.1:{6170 + r} {both}"] for r in (0, 1)}
     assert done.returncode == 1
-    assert "Paddle's backend 'nccl' is replaced by 'hccl'" in done.stderr
+    where = "MPI" if backend == "mpi" else "emulated ranks"
+    assert f"Paddle's backend 'nccl' is served on {where}" in done.stderr
     assert "MismatchError" in done.stderr
     assert "job.py:9  loss.backward()" in done.stderr
     assert "job.py:8  if comm.rank:" in done.stderr

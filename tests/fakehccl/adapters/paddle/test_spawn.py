@@ -47,7 +47,7 @@ def test_spawn(tmp_path, backend):
     assert three == str([(sums[2], "NCCL", "yes")] * 3)
     if backend == "mpi":
         assert forks.startswith('UnsupportedError start_method="fork" is not served on MPI')
-        assert "replaced by 'hccl' on MPI" in done.stderr
+        assert "backend 'nccl' is served on MPI" in done.stderr
     else:
         assert forks == str([(sums[1], "GLOO", "yes")] * 2)
     assert "nprocs=3 and the 2 devices" in miscounted
@@ -67,6 +67,13 @@ def test_a_failure_of_mpiexec_ends_the_script(tmp_path):
     done = run(tmp_path, "--backend", "mpi", "--mpiexec-args=--no-such-flag", "job.py")
     assert (bool(done.returncode), done.stdout) == (True, "")
     assert "before every rank had finished" in done.stderr
+
+
+def test_a_waiver_reaches_the_world_that_the_script_spawns(tmp_path):
+    write(tmp_path, 'dist.spawn(int, nprocs=33, start_method="fork")', prelude=PRELUDE)
+    assert "--waive rank-table" in run(tmp_path, "--chip", "310P", "job.py").stderr
+    done = run(tmp_path, "--chip", "310P", "--waive", "rank-table", "job.py")
+    assert done.returncode == 0, done.stderr
 
 
 def test_mpi_needs_a_size_unless_the_script_spawns(tmp_path):
