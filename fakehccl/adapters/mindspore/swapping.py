@@ -46,6 +46,7 @@ def _patch(stack: ExitStack) -> None:
 
     try:
         from fakehccl.adapters.mindspore import device, graphs, groups, refusals
+        from fakehccl.adapters.mindspore.compiler import defaults
         from fakehccl.adapters.mindspore.eager import (
             early_use,
             functions,
@@ -54,6 +55,7 @@ def _patch(stack: ExitStack) -> None:
             operators,
         )
 
+        stack.callback(defaults.restore_defaults)
         # The order matters: operators and functions replace what refusals has put in.
         modules = groups, device, graphs, refusals, operators, functions, gradients, in_place
         for module in (*modules, early_use):

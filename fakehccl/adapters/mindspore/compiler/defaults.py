@@ -14,6 +14,7 @@ from fakehccl.adapters.mindspore.mode import Patch
 from fakehccl.hccl import manage
 
 _SOURCES = {"global_rank": manage.get_rank_id, "device_num": manage.get_rank_size}
+_DEFAULTS = {"global_rank": 0, "device_num": 1}
 
 _filled: set[str] = set()
 
@@ -25,6 +26,14 @@ def fill_in() -> None:
     for name, value in [(name, _SOURCES[name]()) for name in unset]:
         getattr(context, f"set_{name}")(value)
     _filled.update(unset)
+
+
+def restore_defaults() -> None:
+    """Call this once the patches are gone, so that no later compile inherits the last one's."""
+    context = AutoParallelContext.get_instance()
+    for name in _filled:
+        if getattr(context, f"get_{name}_is_set")():
+            getattr(context, f"set_{name}")(_DEFAULTS[name])
 
 
 def _patches_for(name: str) -> Iterator[Patch]:
@@ -40,6 +49,8 @@ def _patches_for(name: str) -> Iterator[Patch]:
 
 
 def patches() -> Iterator[Patch]:
-    _filled.clear()
-    for name in _SOURCES:
+    context = AutoParallelContext.get_instance()
+    for name, default in _DEFAULTS.items():
+        if getattr(context, f"get_{name}")() != default:  # the program has set it since
+            _filled.discard(name)
         yield from _patches_for(name)

@@ -11,7 +11,7 @@ from mindspore.communication import _comm_helper
 
 import fakehccl
 from collectives import UnsupportedError
-from fakehccl.adapters.mindspore import swap_in
+from fakehccl.adapters.mindspore import compile_ranks, swap_in
 from fakehccl.emulation.choice import default_engine
 from tests.fakehccl.adapters.mindspore.networks import Product, ones, shard_over
 
@@ -155,3 +155,23 @@ def test_eager_graphs_are_announced_once_and_local_ones_still_compile(swapped, c
 def test_importing_a_module_of_collectives_chooses_process_ranks(statement, engine, tmp_path):
     (path := tmp_path / "program.py").write_text(f"{statement}\ndef program(comm): pass\n")
     assert default_engine(runpy.run_path(str(path))["program"]) == engine
+
+
+def test_a_compile_leaves_no_rank_or_size_behind():
+    def total(x):
+        return ms.ops.AllReduce()(x)
+
+    def build(comm):
+        ms.jit(total)(ms.Tensor([1.0]))
+
+    try:
+        for size in (2, 4):
+            (call,) = compile_ranks(build, size)[-1].calls
+            assert len(call.world_ranks) == size
+        with swap_in(compiler=True):
+            assert (ms.communication.get_rank(), ms.communication.get_group_size()) == (0, 1)
+        ms.set_auto_parallel_context(device_num=4, global_rank=3)
+        with swap_in(compiler=True):
+            assert (ms.communication.get_rank(), ms.communication.get_group_size()) == (3, 4)
+    finally:
+        ms.reset_auto_parallel_context()
