@@ -180,6 +180,8 @@ class Traced(NDArrayOperatorsMixin):
             _refuse(function.__name__)
         if function in REARRANGING or function in JOINING:
             rest, named = _frozen(args[1:]), {key: _frozen(x) for key, x in kwargs.items()}
+            if function in (np.ravel, np.reshape):
+                _check_order(function.__name__, [*rest, *named.values()])
             if function in JOINING:
                 return self._rearranged(lambda *xs: function(xs, *rest, **named), list(args[0]))
             return self._rearranged(lambda x: function(x, *rest, **named), args[:1])
@@ -243,6 +245,16 @@ def _frozen(x: Any) -> Any:
     if type(x) in (tuple, list):
         return type(x)(map(_frozen, x))
     return x.copy() if isinstance(x, np.ndarray) else x
+
+
+def _check_order(name: str, arguments: Sequence[Any]) -> None:
+    """The backward pass repeats the call on an array that lies in memory in another order."""
+    for order in arguments:
+        if isinstance(order, str) and order.upper() in ("A", "K"):
+            raise TypeError(
+                f"shard_map has no derivative for np.{name} with order={order!r}, which depends "
+                "on how the array lies in memory; pass order='C' or 'F'"
+            )
 
 
 def _is_simple_einsum(text: object) -> bool:

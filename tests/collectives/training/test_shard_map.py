@@ -230,6 +230,8 @@ def added_into(comm, x):
         (lambda c, x: np.exp(x, out=x), TypeError, "or be written into one"),
         (lambda c, x: np.arctan(x), TypeError, r"no derivative for np\.arctan"),
         (lambda c, x: np.sort(x), TypeError, r"no derivative for np\.sort"),
+        (lambda c, x: np.ravel(x.T, order="K"), TypeError, "order='K'.* pass order='C' or 'F'"),
+        (lambda c, x: np.reshape(x.T, -1, "A"), TypeError, r"np\.reshape with order='A'"),
         (lambda c, x: x * 1j, TypeError, "cannot differentiate complex"),
         (lambda c, x: x.std(), AttributeError, "'std', since it has no derivative"),
         (lambda c, x: c.iall_reduce(x), AttributeError, "iall_reduce, which has no transpose"),
