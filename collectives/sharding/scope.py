@@ -18,7 +18,7 @@ def whole_job(
     """
     if given is None:
         if not of_arrays:
-            raise ValueError(f"{caller} got no arrays, so it needs comm= to know its ranks")
+            raise ValueError(f"{caller} got no sharded arrays, so it needs comm= to know its ranks")
         if group := next((comm for comm in of_arrays if is_subgroup(comm)), None):
             raise ValueError(
                 f"{caller} got arrays on a group, of world {format_ranks(group.world_ranks)}; "

@@ -65,10 +65,10 @@ def add_parser(subparsers: Any) -> None:
 
 def _show(args: argparse.Namespace) -> int:
     contents = read_contents(args.source, args.strategy)
-    if args.verify:
-        for x in contents.arrays.values():
-            x.verify()
     arrays = {name: _describe(x) for name, x in contents.arrays.items()}
+    if args.verify:
+        for name, x in contents.arrays.items():
+            arrays[name]["verified"] = x.verify()
     if args.json:
         print(
             json.dumps({"format": contents.format, "arrays": arrays, "skipped": contents.skipped})
@@ -81,7 +81,10 @@ def _show(args: argparse.Namespace) -> int:
     print(format_columns([("name", "dtype", "shape", "cut in", "bytes"), *rows], numeric=[4]))
     _print_skipped(contents)
     total = sum(x["bytes"] for x in arrays.values())
-    verdict = ", verified" if args.verify else ""
+    verdict = ""
+    if args.verify:
+        unchecked = sum(not x["verified"] for x in arrays.values())
+        verdict = f", read in full, but {unchecked} had no checksum" if unchecked else ", verified"
     print(f"\n{_arrays(contents)}, {total:,} bytes, format {contents.format}{verdict}")
     return 0
 

@@ -94,5 +94,6 @@ def read_safetensors(file: Path) -> Contents:
     return Contents("safetensors", arrays, skipped)
 
 
-def _read_slice(handle: Any, name: str, box: Box, out: Array) -> None:
+def _read_slice(handle: Any, name: str, box: Box, out: Array) -> bool:
     out[...] = handle.get_slice(name)[box]
+    return False

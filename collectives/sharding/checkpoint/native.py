@@ -203,7 +203,7 @@ def _read_blocks(
     shard: dict[str, Any],
     box: Box,
     out: Array,
-) -> None:
+) -> bool:
     for number, block in _blocks(shard["shape"], shard["block"], box):
         tensor = opened(file).get_tensor(f"{name}#{number}")
         if _checksum(tensor) != shard["sha256"][number]:
@@ -213,6 +213,7 @@ def _read_blocks(
         overlap = tuple(slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in pairs)
         out[relative(overlap, box)] = values[relative(overlap, block)]
         del tensor, values  # before the next block is read
+    return True
 
 
 def _block_shape(shape: Sequence[int], itemsize: int) -> list[int]:

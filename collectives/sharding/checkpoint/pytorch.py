@@ -120,24 +120,29 @@ def read_pytorch(path: Path) -> Contents:
 
 def _read_chunk(
     file: Path, place: dict[str, Any], name: str, shape: tuple[int, ...], box: Box, out: Array
-) -> None:
+) -> bool:
     if transforms := place.get("transform_descriptors"):
         raise CheckpointError(f"{file} was saved with {transforms}; save it with no _extensions")
     with file.open("rb") as stream:
         whole = memoryview(mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ))
     if bytes(whole[:2]) != b"PK" and bytes(whole[8:9]) == b"{":  # serialization_format=SAFETENSORS
         out[...] = open_tensors(file).get_slice(name)[box]
-        return
+        return False
     data = whole[place["offset"] : place["offset"] + place["length"]]
     if len(data) != place["length"]:
         raise ValueError(f"it ends before {name!r} does")
-    out[...] = _saved_tensor(data, name, shape, out.dtype)[box]
+    tensor, has_crc = _saved_tensor(data, name, shape, out.dtype)
+    out[...] = tensor[box]
+    return has_crc
 
 
 def _saved_tensor(
     data: memoryview, name: str, shape: tuple[int, ...], dtype: np.dtype[Any]
-) -> Array:
-    """A view of the one tensor in what `torch.save` wrote: a zip of a pickle and raw bytes."""
+) -> tuple[Array, bool]:
+    """A view of the one tensor in what `torch.save` wrote, and whether it has a CRC.
+
+    That is a zip of a pickle and raw bytes.
+    """
     with zipfile.ZipFile(_Window(data)) as archive:
         entries = {each.filename.partition("/")[2]: each for each in archive.infolist()}
 
@@ -158,9 +163,11 @@ def _saved_tensor(
     storage, offset, lengths, strides = call.args[:4]
     if tuple(lengths) != shape:
         raise ValueError(f"a chunk of {name!r} has shape {tuple(lengths)}, not {shape}")
-    raw, size = contents(entries[f"data/{storage[2]}"]), dtype.itemsize
+    entry = entries[f"data/{storage[2]}"]
+    raw, size = contents(entry), dtype.itemsize
     # numpy refuses strides that would reach outside the buffer.
-    return np.ndarray(shape, dtype, raw, offset * size, [step * size for step in strides])
+    tensor: Array = np.ndarray(shape, dtype, raw, offset * size, [step * size for step in strides])
+    return tensor, entry.CRC != 0
 
 
 def _unpickled(data: bytes) -> Any:

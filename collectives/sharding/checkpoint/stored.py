@@ -38,11 +38,15 @@ class CheckpointError(ValueError):
 
 @dataclass(frozen=True)
 class StoredShard:
-    """One box of an array. `read(box, out)` copies a part of it, counted from its own corner."""
+    """One box of an array.
+
+    `read(box, out)` copies a part of it, counted from its own corner. It returns whether a checksum
+    covered that part, and raises if one did not match.
+    """
 
     box: Box
     file: Path
-    read: Callable[[Box, Array], None]
+    read: Callable[[Box, Array], bool]
 
 
 @dataclass(frozen=True)
@@ -58,6 +62,16 @@ class StoredArray:
 
     def read(self, box: Box) -> Array:
         """The elements in `box`. Only the files that hold some of them are opened."""
+        return self._read(box)[0]
+
+    def verify(self) -> bool:
+        """Read every element, a shard at a time. Return whether checksums covered them all."""
+        whole = whole_box(self.shape)
+        self._check_filled(whole, self._boxes & _as_boxes([whole], len(whole)))
+        checked = [self._read(shard.box)[1] for shard in self.shards]
+        return all(checked)
+
+    def _read(self, box: Box) -> tuple[Array, bool]:
         overlaps = self._boxes & _as_boxes([box], len(box))
         touched = np.flatnonzero(overlaps.sizes)
         self._check_filled(box, overlaps[touched])
@@ -65,20 +79,14 @@ class StoredArray:
         # to supply those.
         memory = bytearray(box_size(box) * self.dtype.itemsize)
         result: Array = np.ndarray(box_shape(box), self.dtype, memory)
+        is_checked = True
         for number, overlap in zip(touched.tolist(), overlaps[touched], strict=True):
             shard = self.shards[number]
             with reading(shard.file):
-                shard.read(
+                is_checked &= shard.read(
                     relative(overlap, shard.box), np.asarray(view(result, relative(overlap, box)))
                 )
-        return result
-
-    def verify(self) -> None:
-        """Read every element, a shard at a time, so that any damage raises."""
-        whole = whole_box(self.shape)
-        self._check_filled(whole, self._boxes & _as_boxes([whole], len(whole)))
-        for shard in self.shards:
-            self.read(shard.box)
+        return result, is_checked
 
     @cached_property
     def _boxes(self) -> Boxes:

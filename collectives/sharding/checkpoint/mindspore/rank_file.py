@@ -30,6 +30,9 @@ SUFFIXES = (".safetensors", ".ckpt")
 # With crc_check=True a .ckpt file ends in this word, and the CRC in ten bytes.
 _CRC_MARK, _CRC_BYTES = b"crc_num", 10
 
+# Whether a file matches its CRC, or None if it has none.
+_Verify = Callable[[], bool | None]
+
 
 def read_rank_file(file: Path) -> Contents:
     """Describe a file's arrays. If it has a CRC, that is checked when the first is read."""
@@ -37,10 +40,11 @@ def read_rank_file(file: Path) -> Contents:
         contents, verify = _read_ckpt(file) if file.suffix == ".ckpt" else _read_tensors(file)
     once = cache(verify)
 
-    def checked(shard: StoredShard, box: Box, out: Array) -> None:
-        if not once():
+    def checked(shard: StoredShard, box: Box, out: Array) -> bool:
+        if (matches := once()) is False:
             raise ValueError("its contents do not match its CRC")
         shard.read(box, out)
+        return matches is not None
 
     arrays = {
         name: replace(x, shards=[replace(each, read=partial(checked, each)) for each in x.shards])
@@ -49,11 +53,11 @@ def read_rank_file(file: Path) -> Contents:
     return replace(contents, arrays=arrays)
 
 
-def _read_tensors(file: Path) -> tuple[Contents, Callable[[], bool]]:
-    def verify() -> bool:
+def _read_tensors(file: Path) -> tuple[Contents, _Verify]:
+    def verify() -> bool | None:
         handle, crc = open_tensors(file), 0
         if (saved := (handle.metadata() or {}).get("crc_num")) is None:
-            return True
+            return None
         for name in sorted(handle.keys()):
             # bytes(), as MindSpore has it: of a 0-d integer n, that gives n zeros.
             crc = zlib.crc32(bytes(handle.get_tensor(name)), zlib.crc32(name.encode(), crc))
@@ -62,7 +66,7 @@ def _read_tensors(file: Path) -> tuple[Contents, Callable[[], bool]]:
     return read_safetensors(file), verify
 
 
-def _read_ckpt(file: Path) -> tuple[Contents, Callable[[], bool]]:
+def _read_ckpt(file: Path) -> tuple[Contents, _Verify]:
     with file.open("rb") as stream:
         data = memoryview(mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ))
     saved = None
@@ -79,9 +83,8 @@ def _read_ckpt(file: Path) -> tuple[Contents, Callable[[], bool]]:
         else:
             skipped[name] = f"it is not an array of numbers, but {kind}"
     arrays = {name: _stored(file, name, tensors) for name, tensors in runs.items()}
-    return Contents(
-        "mindspore", arrays, skipped
-    ), lambda: saved is None or saved == zlib.crc32(data)
+    contents = Contents("mindspore", arrays, skipped)
+    return contents, lambda: None if saved is None else saved == zlib.crc32(data)
 
 
 def _stored(file: Path, name: str, tensors: Sequence[dict[int, list[Any]]]) -> StoredArray:
@@ -92,7 +95,8 @@ def _stored(file: Path, name: str, tensors: Sequence[dict[int, list[Any]]]) -> S
     if count != math.prod(shape):
         raise ValueError(f"{name!r} has {count} elements, but the shape {shape}")
 
-    def read(box: Box, out: Array) -> None:
+    def read(box: Box, out: Array) -> bool:
         out[...] = (runs[0] if len(runs) == 1 else np.concatenate(runs)).reshape(shape)[box]
+        return False
 
     return StoredArray(name, shape, dtype, [StoredShard(whole_box(shape), file, read)], file)

@@ -234,6 +234,16 @@ def test_the_command_shows_and_verifies(saved, capsys):
     assert "rank-00002.safetensors is missing" in capsys.readouterr().err
 
 
+def test_a_file_with_no_checksums_is_not_called_verified(saved, capsys):
+    one = str(saved.parent / "one.safetensors")
+    assert main(["checkpoint", "convert", str(saved), one]) == 0
+    assert main(["checkpoint", "show", one, "--verify"]) == 0
+    assert capsys.readouterr().out.endswith("safetensors, read in full, but 4 had no checksum\n")
+    for path, expected in ((one, False), (str(saved), True)):
+        assert main(["checkpoint", "show", path, "--verify", "--json"]) == 0
+        assert json.loads(capsys.readouterr().out)["arrays"]["w"]["verified"] is expected
+
+
 def test_the_command_converts(saved, capsys):
     one = saved.parent / "one.safetensors"
     assert main(["checkpoint", "convert", str(saved), str(one)]) == 0

@@ -12,6 +12,7 @@ import pytest
 
 import fakehccl
 from collectives.sharding import CheckpointError, load
+from fakehccl.cli.main import main
 from tests.collectives.sharding.checkpoint.arrays import assert_loads, by_dim
 
 pytestmark = pytest.mark.torch
@@ -65,6 +66,14 @@ def folder(tmp_path_factory):
 def test_loads_in_other_layouts(folder, dim):
     assert_loads(3, folder / "zip", WHOLES, by_dim(3, dim, WHOLES))
     assert_loads(1, folder / "safetensors", {"model.tiles": W})
+
+
+@pytest.mark.parametrize(
+    ("name", "ending"), [("zip", "pytorch, verified"), ("safetensors", "1 had no checksum")]
+)
+def test_only_chunks_with_a_crc_are_called_verified(folder, capsys, name, ending):
+    assert main(["checkpoint", "show", str(folder / name), "--verify"]) == 0
+    assert capsys.readouterr().out.rstrip().endswith(ending)
 
 
 def test_objects_are_refused_by_name(folder):

@@ -106,6 +106,15 @@ def test_damage_names_the_file(format):
         assert_loads(1, "ranks", WHOLES, strategy="s.json")
 
 
+@pytest.mark.parametrize("format", ["ckpt", "safetensors"])
+@pytest.mark.parametrize("crc_check", [False, True])
+def test_only_a_file_with_a_crc_is_called_verified(capsys, format, crc_check):
+    net = [{"name": "w", "data": ms.Tensor(WHOLES["w"])}]
+    ms.save_checkpoint(net, "one", format=format, crc_check=crc_check)
+    assert main(["checkpoint", "show", f"one.{format}", "--verify"]) == 0
+    assert capsys.readouterr().out.endswith(", verified\n" if crc_check else "had no checksum\n")
+
+
 def test_scalars_and_strings_in_one_file():
     net = [{"name": "w", "data": ms.Tensor(WHOLES["w"])}]
     ms.save_checkpoint(net, "one.ckpt", append_dict={"rate": 0.5, "note": "text"})
