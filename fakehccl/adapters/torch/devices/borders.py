@@ -296,6 +296,10 @@ def translating_devices() -> Iterator[None]:
             Name("torch.cuda", name).replaced(queries.refusal(f"torch.cuda.{name}"))
             for name in ("make_graphed_callables", "graph_pool_handle")
         ),
+        *(
+            Name("torch.cuda", f"{name}.{method}").replaced(queries.refusal(f"torch.cuda.{name}"))
+            for name, method in (("CUDAGraph", "__new__"), ("graph", "__init__"))
+        ),
         *(Name("torch.cuda", n).replaced(made) for n, made in legacy_tensor_types("cuda").items()),
     ]
     with ExitStack() as stack:

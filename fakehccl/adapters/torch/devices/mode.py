@@ -38,6 +38,13 @@ _ON_ONE_DEVICE = """
     group_norm rms_norm scaled_dot_product_attention multi_head_attention_forward cross_entropy
     nll_loss mse_loss l1_loss smooth_l1_loss kl_div binary_cross_entropy
     binary_cross_entropy_with_logits
+    subtract multiply divide truediv floordiv rfloordiv rdiv mod rmod fmod rpow float_power atan2
+    hypot logaddexp xlogy copysign max min fmax fmin less less_equal greater greater_equal not_equal
+    logical_and logical_or logical_xor bitwise_and bitwise_or bitwise_xor linalg_matmul
+    addmv addbmm inner outer vdot cross kron concatenate hstack vstack dstack column_stack
+    embedding_bag instance_norm prelu dist cdist cosine_similarity pairwise_distance huber_loss
+    soft_margin_loss multilabel_soft_margin_loss hinge_embedding_loss cosine_embedding_loss
+    margin_ranking_loss triplet_margin_loss poisson_nll_loss
 """
 _CHECKED = {
     spelling

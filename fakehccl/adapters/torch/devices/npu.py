@@ -52,6 +52,21 @@ def _lacking(module: str) -> Function:
     return attribute
 
 
+class _ProfilerName:
+    """Arguments such as `ProfilerActivity.NPU` are evaluated before the call that is refused."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __getattr__(self, name: str) -> _ProfilerName:
+        if name.startswith("_") and name != "_ExperimentalConfig":
+            raise AttributeError(f"fakehccl's stand-in for {self._name} has no {name!r}")
+        return _ProfilerName(f"{self._name}.{name}")
+
+    def __call__(self, *args: object, **kwargs: object) -> None:
+        queries.refusal(self._name)()
+
+
 class _Autocast(torch.autocast):
     def __init__(
         self, enabled: bool = True, dtype: torch.dtype = torch.float16, cache_enabled: bool = True
@@ -114,7 +129,7 @@ def _contents(name: str) -> dict[str, Any] | None:
         fused = {f"NpuFused{kind}": getattr(torch.optim, kind) for kind in _OPTIMISERS}
         return fused | {"__getattr__": _lacking(name)}
     if name == "torch_npu.profiler":
-        return {"__getattr__": _lacking(name)}
+        return {"__getattr__": _ProfilerName(name).__getattr__}
     return {} if name in ("torch_npu.contrib", _TRANSFER) else None
 
 

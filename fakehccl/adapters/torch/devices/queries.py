@@ -163,6 +163,8 @@ def chooser(kind: str | None, name: str, served: Function) -> Chooser:
             is_handed_a_device = name in USES and module_of(frame) == "torch.random"  # fork_rng
             if not is_told and not is_handed_a_device:
                 return None
+            if is_told and pretence.kind is None and pretence.begin is not None:
+                _use_device_id(frame)
         elif pretence.kind is None and is_users_frame(frame):
             if name in USES:
                 named = parse(args[0]) if args else None
@@ -175,6 +177,12 @@ def chooser(kind: str | None, name: str, served: Function) -> Chooser:
         return served if (pretence.has(kind) if kind else pretence.kind) else None
 
     return choose
+
+
+def _use_device_id(frame: FrameType) -> None:
+    """`init_process_group` refuses a `device_id` before any code of ours is handed it."""
+    if (named := parse(frame.f_locals.get("device_id"))) is not None:
+        pretence.use(named[0])
 
 
 @contextmanager

@@ -98,8 +98,24 @@ def test_what_hardware_would_refuse(comm):
         y.to("cuda:1")
     with pytest.raises(UnsupportedError, match="needs a real CUDA device"):
         torch.cuda.cudart()
+    with pytest.raises(UnsupportedError, match=r"torch\.cuda\.CUDAGraph exists only on"):
+        torch.cuda.CUDAGraph()
+    with pytest.raises(UnsupportedError, match=r"torch\.cuda\.graph exists only on"):
+        torch.cuda.graph(None)
     with pytest.raises(ModuleNotFoundError):
         import torch_npu  # noqa: F401
+
+
+@pytest.mark.ranks(1, device="cuda")
+def test_other_spellings_of_an_operator_refuse_a_mix_too(comm):
+    host = torch.ones(2, 2)
+    for operator in (
+        *(lambda a, b: a // b, torch.multiply, torch.max, torch.kron, torch.linalg.matmul),
+        *(nn.HuberLoss(), nn.CosineSimilarity(), lambda a, b: torch.vstack([a, b])),
+    ):
+        assert operator(host.cuda(), host.cuda()).is_cuda
+        with pytest.raises(RuntimeError, match=MIXED):
+            operator(host.cuda(), host)
 
 
 @pytest.mark.ranks(2, device="cuda")
@@ -221,6 +237,18 @@ def test_transfer_to_npu(comm):
         assert (x @ x).dtype == torch.float16
     with pytest.raises(UnsupportedError, match=r"torch_npu\.npu_rms_norm exists only on"):
         torch_npu.npu_rms_norm(x, x)
+    with pytest.raises(UnsupportedError, match=r"torch_npu\.profiler\.profile exists only on"):
+        torch_npu.profiler.profile(activities=[torch_npu.profiler.ProfilerActivity.NPU])
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("is_index", [False, True])
+def test_a_device_id_may_be_the_first_use_of_a_device(comm, is_index):
+    assert not torch.cuda.is_available()
+    dist.init_process_group(device_id=comm.rank if is_index else torch.device("cuda", comm.rank))
+    assert (dist.get_backend(), torch.cuda.is_available()) == ("nccl", True)
+    dist.all_reduce(total := torch.ones(1, device=f"cuda:{comm.rank}"))
+    assert total.item() == 2
 
 
 def shifted(x: torch.Tensor):
