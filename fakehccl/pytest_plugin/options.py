@@ -82,6 +82,7 @@ def keep_with_mpi(config: pytest.Config, parser: pytest.Parser, args: list[str])
     if config.pluginmanager.has_plugin("mpi-pytest") and not hasattr(given, "with_mpi"):
         parser.addoption("--with-mpi", action="store_true", help="run `ranks` tests on MPI")
         given.with_mpi = "--with-mpi" in args
+        config.addinivalue_line("markers", "mpi: `ranks` tests have this marker under --with-mpi")
 
 
 def setting(config: pytest.Config, name: str) -> str:

@@ -190,7 +190,9 @@ def test_mpiexec_without_the_option_says_that_ranks_were_emulated(project):
 
 def test_the_option_outlives_pytest_mpi_when_mpi_pytest_replaces_it(project):
     project.write("mpi-pytest.py", "").write("test_it.py", SUM)
-    run = project.run("-pno:pytest_mpi", "-pmpi-pytest", "--with-mpi", processes=2)
+    run = project.run(
+        "-pno:pytest_mpi", "-pmpi-pytest", "--with-mpi", "--strict-markers", processes=2
+    )
     assert run.outcomes == {"test_sum[1rank]": "passed", "test_sum[2ranks]": "passed"}
     assert "its ranks were emulated" not in run.output
 
