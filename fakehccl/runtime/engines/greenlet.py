@@ -4,8 +4,9 @@ A greenlet that waits keeps only the used part of its stack, and a switch needs 
 That is what lets one process hold far more ranks than it could have threads. The price is that the
 ranks share thread-locals, and that a debugger cannot step over a call.
 
-A rank switches straight to the next, but only the caller's greenlet starts one. A greenlet's stack
-starts on top of the one that started it, so a long chain of starts would overflow the C stack.
+A rank switches straight to the next, but only the hub, which is the greenlet that called `run`,
+starts one. A greenlet's stack starts on top of the one that started it, so a long chain of starts
+would overflow the C stack. A switch to a greenlet that has ended arrives at the hub too.
 """
 
 from __future__ import annotations
@@ -40,13 +41,20 @@ class GreenletEngine(Engine):
                 if (stack := greenlets.get(task)) is None:
                     stack = greenlets[task] = greenlet(main)
                     stack.gr_context = context.copy()
-                task = stack.switch(task)
+                # A rank that raised just before it began to wait may be woken after its end.
+                task = advance() if stack.dead else stack.switch(task)
 
     def suspend(self, task: int) -> None:
         if self.is_stopping:
             raise Stopped
-        following: Any = self._advance()  # None at the end of the run
-        self._greenlets.get(following, self._hub).switch(following)
+        try:
+            following: Any = self._advance()  # None at the end of the run
+            stack = self._greenlets.get(following, self._hub)
+        except BaseException as error:
+            # As from a signal's handler. The next task may have been chosen, so the run must end.
+            self._hub.throw(type(error), error, error.__traceback__)
+        else:
+            stack.switch(following)
 
     def is_on_stack_of(self, task: int) -> bool:
         return self._greenlets[task] is getcurrent()

@@ -1,6 +1,7 @@
 """`fakehccl.run`: its arguments, its schedules, and how failures come out."""
 
 import gc
+import itertools
 import threading
 import traceback
 import tracemalloc
@@ -12,6 +13,8 @@ import pytest
 import collectives
 import fakehccl
 from collectives import DeadlockError, PeerLostError, UnsupportedError
+from fakehccl.runtime.engines.greenlet import GreenletEngine
+from fakehccl.runtime.scheduler import Scheduler
 
 both_engines = pytest.mark.parametrize("engine", ["thread", "greenlet"])
 
@@ -170,6 +173,43 @@ def test_running_out_of_memory_inside_a_call_fails_every_rank(engine, is_blockin
     outcomes = fakehccl.run(program, 3, engine=engine, return_exceptions=True)
     assert [type(error) for error in outcomes] == [PeerLostError, PeerLostError, MemoryError]
     assert "raised MemoryError: no room" in str(outcomes[0])
+
+
+def raise_in_call(monkeypatch, owner, method, number):
+    """Make one call of a method raise, as the handler of a signal could."""
+    original, calls = getattr(owner, method), itertools.count(1)
+
+    def interrupted(*args):
+        if next(calls) == number:
+            raise TimeoutError("alarm")
+        return original(*args)
+
+    monkeypatch.setattr(owner, method, interrupted)
+
+
+@pytest.mark.timeout(10)
+def test_a_signal_that_fails_a_greenlet_about_to_wait_does_not_hang_the_run(monkeypatch):
+    raise_in_call(monkeypatch, GreenletEngine, "suspend", 2)
+    outcomes = fakehccl.run(lambda c: c.all_reduce(1), 3, engine="greenlet", return_exceptions=True)
+    assert [type(error) for error in outcomes] == [PeerLostError, TimeoutError, PeerLostError]
+
+
+@pytest.mark.timeout(10)
+def test_a_signal_between_two_greenlets_ends_the_run_and_no_rank_can_catch_it(monkeypatch):
+    ends = []
+
+    def program(comm):
+        try:
+            comm.all_reduce(1)
+        except TimeoutError:
+            ends.append("caught")
+        finally:
+            ends.append(comm.rank)
+
+    raise_in_call(monkeypatch, Scheduler, "_advance", 3)
+    with pytest.raises(TimeoutError, match=r"alarm\nThe ranks were here:"):
+        fakehccl.run(program, 3, engine="greenlet")
+    assert ends == [0, 1]
 
 
 def test_lost_ranks_are_those_known_when_the_error_was_raised():
