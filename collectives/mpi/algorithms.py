@@ -50,6 +50,7 @@ _NOTHING = (MPI.Request(),)
 
 
 def choose_algorithm(comm: MPI.Intracomm, rank: int, call: Call, is_ordered: bool) -> Algorithm:
+    """Choose by the call alone, so that every rank chooses alike and a repeat need not choose."""
     if call.op is None or call.dtype is None:
         return functools.partial(_move_bytes, comm, rank, call)
     size, nbytes = len(call.world_ranks), math.prod(call.shape) * call.dtype.itemsize

@@ -33,7 +33,7 @@ from collectives.mpi.store import MpiStore
 
 __tracebackhide__ = True
 
-_MOST_ROUTES = 256
+_MOST_ROUTES = 512
 
 
 class MpiWork(Work[None]):
@@ -72,7 +72,7 @@ class MpiBackend(Backend):
         self._job = job
         self._options = options
         self._owns_channel = owns_channel
-        self._routes: dict[int, CallRoute] = {}
+        self._routes: dict[int, CallRoute] = channel.routes[options.check, options.ordered]
 
     def start(self, call: Call, data: Array | None, out: Array | None) -> Work[Any]:
         with lock:
@@ -87,7 +87,7 @@ class MpiBackend(Backend):
                 self._post(call, None, None, is_blocking=False)
 
     def _post(self, call: Call, data: Any, out: Any, is_blocking: bool = True) -> Any:
-        """Every call of the user's starts here. Gives its `LaneCall`, unless it is blocking."""
+        """Queue and start a call. Wait for a blocking one; give the `LaneCall` of any other."""
         job, channel = self._job, self.channel
         with lock:
             if channel.is_released or job.has_restrictions:
@@ -115,13 +115,17 @@ class MpiBackend(Backend):
             self._keep_open(operation)
         return job.wait_for(channel, operation)
 
-    run = _post  # a blocking call is spared a frame
+    run = _post  # an alias saves each blocking call a Python function call
 
     def _add_route(self, call: Call, data: Array | None) -> CallRoute:
-        if len(self._routes) >= _MOST_ROUTES:
-            self._routes.clear()
+        routes = self._routes
+        if len(routes) >= _MOST_ROUTES:
+            # A collective's route takes far longer to make, so messages must not push it out.
+            keys = [key for key, route in routes.items() if not route.is_collective]
+            for key in keys if 2 * len(keys) >= len(routes) else list(routes):
+                del routes[key]
         # A route keeps its call alive, so that id is not reused.
-        route = self._routes[id(call)] = CallRoute(self.channel, self._options, call, data)
+        route = routes[id(call)] = CallRoute(self.channel, self._options, call, data)
         return route
 
     def _name_job(self) -> str:

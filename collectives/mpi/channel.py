@@ -11,8 +11,9 @@ Several handles can share a channel, as those that repeated calls of `init()` re
 from __future__ import annotations
 
 import hashlib
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping
+from typing import Any
 
 from mpi4py import MPI
 
@@ -58,6 +59,8 @@ class MpiChannel:
         self.headers = Headers(self.collectives, self.rank, len(world_ranks), name == WORLD)
         self.open_collectives = OpenCollectives(mailbox.rank)
         self.lanes = {COLLECTIVES: self.collectives}
+        self.routes: defaultdict[tuple[bool, bool], dict[int, Any]] = defaultdict(dict)
+        """Each `CallRoute`, by its handles' `check` and `ordered`, then by its call's id."""
         self.last_queued: LaneCall | None = None
         self.numbered = 0
         """How many collectives the user has made, as errors count them."""

@@ -117,18 +117,19 @@ class Headers:
             self._requests.pop().Free()
 
     def _persistent_requests(self, comm: MPI.Intracomm) -> list[MPI.Prequest]:
-        """Those that swap the headers, if each rank sends to every other."""
+        """The requests that swap the headers. None are needed if MPI's all-gather does that."""
         if self._is_direct and not self._requests:
             peers, own = peers_of(self._rank, self._size), self._row(self._rank)
-            self._requests += [comm.Send_init(own, peer, HEADER_TAG) for peer in peers]
-            self._requests += [comm.Recv_init(self._row(peer), peer, HEADER_TAG) for peer in peers]
+            sends = [comm.Send_init(own, peer, HEADER_TAG) for peer in peers]
+            receives = [comm.Recv_init(self._row(peer), peer, HEADER_TAG) for peer in peers]
+            self._requests += sends + receives  # at once, so that a signal cannot leave only half
         return self._requests
 
     def _row(self, rank: int) -> memoryview:
         return self._table[rank * _HEADER_BYTES : (rank + 1) * _HEADER_BYTES]
 
     def _data_rows(self, call: Call) -> Array | None:
-        """Each rank's data in its header, if it fits."""
+        """A view of the data in the headers, with a row for each rank. None if it does not fit."""
         count, dtype = math.prod(call.shape), call.dtype
         may_fit = call.kind in _MAY_FIT and not (call.sizes or call.send_sizes or call.recv_sizes)
         if dtype is None or not may_fit or count * dtype.itemsize > _PAYLOAD_BYTES:
@@ -138,6 +139,7 @@ class Headers:
 
 
 def _delivery(call: Call, rank: int, rows: Array) -> Callable[[Array], object]:
+    """The function that fills `out` from the data that has arrived in the headers."""
     if call.kind in _SCATTERS:
         share = rows.shape[1] // len(rows)
         rows = rows[:, rank * share : (rank + 1) * share]

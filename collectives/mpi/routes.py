@@ -16,6 +16,12 @@ __tracebackhide__ = True
 
 
 class CallRoute:
+    """How this rank carries out one `Call`. `phases` gives the phases of each repeat.
+
+    Handles with the same `check` and `ordered` share it, so it may depend on no other option. Nor
+    may it refer to a handle, which releases its group when it is deleted, or keep an array.
+    """
+
     __slots__ = ("call", "count", "is_collective", "is_queued", "lane", "phases")
 
     def __init__(

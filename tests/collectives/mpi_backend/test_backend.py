@@ -152,6 +152,36 @@ def growth_over_repeated_calls(comm):
     return used[1] - used[0]
 
 
+def interrupted_first_call(comm):
+    from collectives.mpi.headers import Headers
+
+    handle, row = collectives.init(check=False), Headers._row
+
+    def own_row_only(headers, rank):  # the peer's is wanted after the sends have been made
+        if rank != comm.rank:
+            raise KeyboardInterrupt
+        return row(headers, rank)
+
+    with mock.patch.object(Headers, "_row", own_row_only), pytest.raises(KeyboardInterrupt):
+        handle.all_reduce(1)
+    return int(handle.all_reduce(comm.rank + 1))
+
+
+def count_preparations(comm, step):
+    """How often a collective's header is worked out over five calls of `step`."""
+    headers = comm._dispatcher.backend.channel.headers
+    with mock.patch.object(headers, "prepare", wraps=headers.prepare) as prepare:
+        for _ in range(5):
+            step(comm)
+    return prepare.call_count
+
+
+def barrier_among_many_messages(comm):
+    comm.barrier()
+    for tag in range(300):
+        comm.sendrecv(0, comm.rank, comm.rank, tag=tag)
+
+
 def run_scenarios(comm):
     scenarios = {
         "slow": lambda c: slow_rank(c, 600),
@@ -163,6 +193,9 @@ def run_scenarios(comm):
         "polling half": polling_a_half_finished_call,
         "unread notes": first_rank_is_always_last,
         "cycle": receive_cycle,
+        "interrupted": interrupted_first_call,
+        "new handles": lambda c: count_preparations(c, lambda _: collectives.init().barrier()),
+        "many messages": lambda c: count_preparations(c, barrier_among_many_messages),
     }
     return {name: outcome(program) for name, program in scenarios.items()}
 
@@ -203,6 +236,15 @@ def test_a_rank_that_polls_between_its_calls_is_not_waiting(outcomes):
 
 def test_polling_times_out_though_half_of_the_call_is_done(outcomes):
     assert "past the timeout of 0.2 s" in outcomes[0]["polling half"]
+
+
+def test_a_first_call_that_is_interrupted_before_it_starts_can_be_made_again(outcomes):
+    assert [rank["interrupted"] for rank in outcomes] == [3, 3]
+
+
+@pytest.mark.parametrize("scenario", ["new handles", "many messages"])
+def test_a_repeated_collective_is_prepared_once(outcomes, scenario):
+    assert [rank[scenario] for rank in outcomes] == [1, 1]
 
 
 def test_ranks_must_agree_on_ordered(outcomes):
