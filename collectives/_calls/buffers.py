@@ -18,7 +18,7 @@ from collectives.placeholder import RUN_ALL_RANKS, Placeholder, result_placehold
 __tracebackhide__ = True
 
 _BOTH, _GIVES, _GETS = (True, True), (True, False), (False, True)
-# Of a rank that is not the root.
+# Whether a rank gives data, and whether it gets a result. A root does both.
 _ROLES = {
     **dict.fromkeys(("all_reduce", "reduce_scatter", "all_gather", "all_to_all"), _BOTH),
     **dict.fromkeys(("reduce", "gather"), _GIVES),
@@ -50,7 +50,7 @@ class CallPlan:
         self.is_direct = not (
             call.concat_axis or (call.axis and call.kind in GATHERS) or has_padding(call.dtype)
         )
-        """Whether what the backend writes is the result, with nothing left to do."""
+        """Whether what the backend writes is the result: in order, and with no padding to zero."""
 
 
 def arrange(plan: CallPlan, rank: int, x: Any, out: Any, may_write_out: bool = True) -> Step:
@@ -76,7 +76,7 @@ def arrange(plan: CallPlan, rank: int, x: Any, out: Any, may_write_out: bool = T
         and type(out) is ndarray
         and out.dtype is plan.dtype
         and out.shape == plan.shape
-        and (flags := out.flags).carray  # writable and contiguous
+        and (flags := out.flags).carray  # writable, aligned and contiguous
         # Two arrays that own their memory are cheap to tell apart.
         and flags.owndata
         and data is not None
@@ -133,7 +133,8 @@ def finish(step: Step, event: CallEvent | None) -> Any:
             event.tamper(buffer)
             event.tamper = None
         if target is not None:
-            clear_padding(buffer)
+            if buffer.itemsize > 8:
+                clear_padding(buffer)
             unpack(call, buffer, target)
     return result
 

@@ -104,10 +104,10 @@ class Dispatcher:
         except Exception as error:
             self.refuse(kind, site, error)
             raise
-        call, data, buffer, target, result = step
-        if event is None and target is None:  # there is nothing to report or to copy
+        if event is None:
+            call, data, buffer, target, result = step
             backend.run(call, data, buffer)
-            return result
+            return result if target is None else finish(step, None)
         with timed(event):
             return self.run_step(step, event)
 
