@@ -110,12 +110,13 @@ def raw_bits(array: Array) -> Array:
 
 
 def has_padding(dtype: np.dtype[Any] | None) -> bool:
-    """x86's 80-bit longdouble leaves some bytes unused, which hold whatever was there."""
+    """Whether elements have unused bytes, as those of x86's 80-bit longdouble do."""
     is_long = dtype is not None and dtype.char in "gG"
     return is_long and np.finfo(np.longdouble).nmant == _X87_MANTISSA_BITS
 
 
 def clear_padding(array: Array) -> None:
+    """Zero the unused bytes, which would hold whatever was there and so differ between runs."""
     if has_padding(array.dtype):
         raw, step = array[..., np.newaxis].view(np.uint8), np.dtype(np.longdouble).itemsize
         for start in range(0, array.itemsize, step):

@@ -78,7 +78,10 @@ def fold(parts: Sequence[Array], op: str | None, out: Array) -> None:
 
 
 def fold_flat(parts: Sequence[Any], op: str | None, out: Array) -> None:
-    """`fold` for flat and contiguous parts, which is quicker if they are many and short."""
+    """`fold` for flat and contiguous parts, which is quicker if they are many and short.
+
+    Only the sign and payload of a NaN may differ, which no reduction specifies.
+    """
     are_short = 0 < out.size <= _SHORT_PART and len(parts) >= _MANY_PARTS
     if are_short and op == "sum" and not has_padding(out.dtype):
         table = np.frombuffer(b"".join(parts), out.dtype).reshape(len(parts), out.size)

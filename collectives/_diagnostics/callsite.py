@@ -27,8 +27,9 @@ _WRITTEN_BY_TORCH_COMPILE = ("<eval_with_key>", ":codegen(")
 
 _frameworks: set[str] = set()
 _is_library_file: dict[str, bool] = {}
-# By instruction offset, the last call that the user's code made there. Python finds a line number
-# by reading through its whole function, which in a long one takes longer than a small call.
+# Python finds a line number by reading through its whole function, which in a long one takes longer
+# than a small call. So the sites of the user's direct calls are kept, by bytecode offset. Functions
+# can have an offset in common, so an entry also holds the code that it belongs to.
 _direct_calls: dict[int, tuple[CodeType, Site]] = {}
 
 

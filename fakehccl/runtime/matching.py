@@ -48,7 +48,7 @@ class Owner(Protocol):
 
 
 class Post(Work[Any]):
-    """One rank's side of one call."""
+    """One rank's side of one call. `new_post` makes it."""
 
     __slots__ = (
         "call",
@@ -95,6 +95,7 @@ class Post(Work[Any]):
 
 
 def finish_all(posts: Iterable[Post], reason: Reason | None) -> None:
+    """Complete the calls, or fail them for `reason`. Their tasks become ready in this order."""
     for post in posts:
         if not post.is_done:
             post.is_done = True
@@ -107,7 +108,7 @@ def finish_all(posts: Iterable[Post], reason: Reason | None) -> None:
 def new_post(
     owner: Owner, channel: Channel, rank: int, call: Call, data: Any, out: Any, waiter: int | None
 ) -> Post:
-    """Python calls a function more quickly than an `__init__`."""
+    """Make a `Post`. Python calls this more quickly than it would an `__init__`."""
     post = Post()
     post.owner = owner
     post.channel = channel

@@ -83,7 +83,7 @@ class Rank:
     def post(
         self, channel: Channel, rank: int, call: Call, data: Any, out: Any, is_blocking: bool
     ) -> Post:
-        """Every call of the rank's starts here."""
+        """Start a call as member `rank` of `channel`, and wait for it if it is blocking."""
         task, scheduler, waits = self._caller(), self._scheduler, self._waits
         if scheduler.is_shuffled:
             scheduler.pause(task)
@@ -109,7 +109,7 @@ class Rank:
             scheduler.engine.suspend(task)
             del waits.awaited[task]
             if post.reason is not None or post.stamp is not None:
-                self._see_end(post)
+                self._end_wait(post)
         return post
 
     def refuse(self, channel: Channel, rank: int, call: Call) -> None:
@@ -127,7 +127,7 @@ class Rank:
             del self._waits.awaited[task]
         elif self._scheduler.is_shuffled:
             self._scheduler.pause(task)
-        self._see_end(post)
+        self._end_wait(post)
 
     def poll(self, post: Post) -> bool:
         task = self._caller()
@@ -184,8 +184,8 @@ class Rank:
                 posts.append(post)
         return posts
 
-    def _see_end(self, post: Post) -> None:
-        """Raise the error of a call that has failed, or else learn what its peers had done."""
+    def _end_wait(self, post: Post) -> None:
+        """Raise the error of a call that has failed, or else update this rank's clock."""
         waits = self._waits
         if (reason := post.reason) is not None:
             self.leave(post.channel, post.rank, reason)
@@ -193,6 +193,7 @@ class Rank:
         self._learn(post)
 
     def _learn(self, post: Post) -> None:
+        """For finding races on files: what the call's peers did before it is now in the past."""
         if post.stamp is not None:
             assert self._waits.clocks is not None
             self._waits.clocks.complete(self.index, post.stamp)
