@@ -24,7 +24,7 @@ ENV OMPI_MCA_btl_vader_single_copy_mechanism=none
 COPY --chown=mpi:mpi pyproject.toml LICENSE ./
 RUN python3 -m venv /home/mpi/venv \
     && mkdir collectives fakehccl && touch README.md collectives/__init__.py fakehccl/__init__.py \
-    && pip install --no-cache-dir --editable ".[plot,test]"
+    && pip install --no-cache-dir --editable ".[mpi,plot,test]"
 COPY --chown=mpi:mpi . .
 
-CMD ["pytest", "-m", "not torch and not mindspore and not several_hosts"]
+CMD ["pytest", "-m", "not torch and not mindspore and not paddle and not several_hosts and not mpi4py_suite"]
