@@ -3,7 +3,17 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-__all__ = ["Corrupt", "Crash", "Hccl", "RankTable", "RankTableError", "dry_run", "manage", "run"]
+__all__ = [
+    "Corrupt",
+    "Crash",
+    "Hccl",
+    "InjectedCrash",
+    "RankTable",
+    "RankTableError",
+    "dry_run",
+    "manage",
+    "run",
+]
 
 # Names load on first use. pytest imports this package for its plugin in every project, and must
 # not load numpy before a conftest.py has set the variables that numpy reads.
@@ -11,6 +21,7 @@ _HOMES = {
     "Corrupt": "faults",
     "Crash": "faults",
     "Hccl": "hccl.singleton",
+    "InjectedCrash": "faults",
     "RankTable": "hccl.rank_table",
     "RankTableError": "hccl.rank_table",
     "dry_run": "_dry_run",
@@ -21,7 +32,7 @@ if TYPE_CHECKING:
     from fakehccl import manage
     from fakehccl._dry_run import dry_run
     from fakehccl._run import run
-    from fakehccl.faults import Corrupt, Crash
+    from fakehccl.faults import Corrupt, Crash, InjectedCrash
     from fakehccl.hccl.rank_table import RankTable, RankTableError
     from fakehccl.hccl.singleton import Hccl
 else:
