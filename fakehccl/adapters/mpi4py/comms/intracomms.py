@@ -145,7 +145,10 @@ class Intracomm(Comm, Scans):
 
     def _as_communicator(self, trace: Trace | None) -> Communicator:
         """For `collectives.mpi.from_mpi4py`."""
-        return init(trace=trace).group(self._live().local)
+        world, state = init(trace=trace), self._live()
+        # As on MPI, COMM_WORLD gives the world itself, whose calls match those of `init()`.
+        is_whole = state.predefined == "COMM_WORLD" and len(state.local) == world.size
+        return world if is_whole else world.group(state.local)
 
 
 def _weights(given: Any, count: int) -> list[int] | None:

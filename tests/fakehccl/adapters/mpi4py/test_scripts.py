@@ -22,6 +22,7 @@ def launch(folder, source, *flags, n=3):
 
 
 TOUR = """
+    import collectives
     from collectives.mpi import from_mpi4py, to_mpi4py
     from mpi4py.futures import MPICommExecutor
     from mpi4py.util import dtlib, pkl5
@@ -49,6 +50,9 @@ TOUR = """
     found += [bridge.allgather(rank), bridge.Merge(rank % 2).allgather(rank), comm.exscan([rank])]
     with from_mpi4py(half) as ours:
         found += [int(ours.all_reduce(rank)), to_mpi4py(ours).allgather(rank)]
+    handles = [from_mpi4py(comm), collectives.init()]  # one world, so their calls match
+    works = [each.iall_reduce(10**n) for n, each in enumerate(handles[:: 1 if rank else -1])]
+    found += [[int(work.wait()) for work in works]]
     with MPICommExecutor() as pool:
         found += [pool and list(pool.map(pow, range(9), [2] * 9))]
     print(json.dumps(found))
@@ -58,6 +62,7 @@ TOUR = """
 @pytest.mark.launches_mpi
 def test_a_tour_of_mpi4py_gives_what_it_gives_on_mpi(tmp_path):
     emulated = answers(launch(tmp_path, TOUR, n=4))
+    assert emulated[0][-2] == [4, 40]
     assert emulated[0][-1] == [n * n for n in range(9)]
     assert emulated == answers(launch(tmp_path, TOUR, "--backend", "mpi", n=4))
 
