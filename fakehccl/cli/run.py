@@ -4,6 +4,7 @@ import argparse
 import math
 import os
 import shlex
+from functools import partial
 from typing import Any, NoReturn
 
 from collectives._checks.waivers import CHECKS, as_waived
@@ -66,7 +67,12 @@ def add_parser(subparsers: Any) -> None:
         metavar="N",
         help="as torchrun's: the number of ranks on each server",
     )
-    add("--nnodes", type=_count, metavar="K", help="as torchrun's: the number of servers")
+    add(
+        "--nnodes",
+        type=partial(_count, what="nodes"),
+        metavar="K",
+        help="as torchrun's: the number of servers",
+    )
     add("--standalone", action="store_true", help="as torchrun's; it changes nothing here")
     for name in _RENDEZVOUS_FLAGS:
         spellings = f"--{name}", f"--{name.replace('-', '_')}"
@@ -105,7 +111,7 @@ def add_parser(subparsers: Any) -> None:
     )
     add(
         "--explore-runs",
-        type=_runs,
+        type=partial(_count, what="runs"),
         metavar="K",
         help="explore, for at most K runs (default: 1000)",
     )
@@ -225,15 +231,9 @@ def _script(args: argparse.Namespace) -> Script:
     return Script.from_file(words[0], words[1:])
 
 
-def _count(text: str) -> int:
+def _count(text: str, what: str = "ranks") -> int:
     if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"expected a number of ranks, 1 or more, not {text!r}")
-    return int(text)
-
-
-def _runs(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"expected a number of runs, 1 or more, not {text!r}")
+        raise argparse.ArgumentTypeError(f"expected a number of {what}, 1 or more, not {text!r}")
     return int(text)
 
 

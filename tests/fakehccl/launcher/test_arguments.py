@@ -33,6 +33,7 @@ def folder(tmp_path, monkeypatch):
         ("-n 2 -m .job", "no module named '.job'"),
         ("-n 0 job.py", "1 or more, not '0'"),
         ("-n two job.py", "1 or more, not 'two'"),
+        ("--nnodes 1:2 job.py", "a number of nodes, 1 or more, not '1:2'"),
         ("-n 5000 job.py", "the limit is 4,096"),
         ("-n 9999999 --backend mpi job.py", "262,144"),
         ("-n 2 --timeout 0 job.py", "seconds above 0"),
