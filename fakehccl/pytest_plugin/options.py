@@ -63,7 +63,7 @@ def add_options(parser: pytest.Parser) -> None:
         action="append",
         default=[],
         metavar="CHECK",
-        help="switch a check off, such as buffers, in `ranks` tests and under --emulate-mpi",
+        help="switch a check off, such as buffers, in every test; may be repeated",
     )
     group.addoption("--fakehccl-chip", metavar="CHIP", help=_SETTINGS["fakehccl_chip"])
     group.addoption("--fakehccl-device", metavar="DEVICE", help=_SETTINGS["fakehccl_device"])
@@ -157,7 +157,8 @@ def searches(config: pytest.Config) -> list[str]:
 
 
 def chip(config: pytest.Config) -> str | None:
-    return config.getoption("fakehccl_chip") or setting(config, "fakehccl_chip") or None
+    given = config.known_args_namespace.fakehccl_chip  # filled before any conftest.py is read
+    return given or setting(config, "fakehccl_chip") or None
 
 
 def device(config: pytest.Config) -> str | None:

@@ -20,6 +20,6 @@ def serve(config: pytest.Config, stack: ExitStack) -> None:
         from fakehccl.emulation.spawned.child import Choices
         from fakehccl.emulation.spawned.parent import emulating_children
 
-        given = config.known_args_namespace
-        chip = given.fakehccl_chip or options.setting(config, "fakehccl_chip") or None
-        stack.enter_context(emulating_children(Choices(device, chip, given.fakehccl_seed)))
+        seed = config.known_args_namespace.fakehccl_seed
+        choices = Choices(device, options.chip(config), seed, options.waived(config))
+        stack.enter_context(emulating_children(choices))

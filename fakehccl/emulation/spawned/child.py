@@ -10,7 +10,6 @@ from multiprocessing import reduction
 from multiprocessing.process import BaseProcess
 from typing import Any, NamedTuple
 
-from collectives._checks.waivers import waived_by_variable
 from collectives._diagnostics.callsite import call_site
 from collectives._diagnostics.deadlock import Failed
 from collectives.registry import set_process_world
@@ -31,6 +30,7 @@ class Choices(NamedTuple):
     device: str | None = None
     chip: str | None = None
     seed: int | None = None
+    waived: tuple[str, ...] = ()
 
 
 class Ticket:
@@ -95,8 +95,8 @@ class SpawnedHost(Host):
                 f"this process is rank {rank} of {size}, which cannot be; pass rank= and "
                 "world_size=, or set RANK and WORLD_SIZE"
             )
-        cluster = Cluster.describe(size, None, self._choices.chip, waived_by_variable())
-        seed = self._choices.seed
+        _, chip, seed, waived = self._choices
+        cluster = Cluster.describe(size, None, chip, waived)
         self.leave()
         (link, theirs), memory = SocketLink.pair(), anonymous_file()
         self._hub.send((job, size, seed, rank, os.getpid(), timeout, call_site()), [theirs, memory])

@@ -29,6 +29,11 @@ def run_session(config: pytest.Config, args: Sequence[str]) -> int:
     for name, flag in _ONE_PROCESS.items():
         if getattr(given, name, None):
             raise pytest.UsageError(f"--emulate-mpi runs pytest on every rank; leave out {flag}")
+    if given.fakehccl_schedules:
+        raise pytest.UsageError(
+            "--emulate-mpi runs the session under one seed; leave out --schedules, and run it "
+            "once for each --fakehccl-seed"
+        )
     capture: Any = config.pluginmanager.get_plugin("capturemanager")
     if capture is not None:
         capture.suspend_global_capture(in_=True)
@@ -36,7 +41,11 @@ def run_session(config: pytest.Config, args: Sequence[str]) -> int:
         # Each rank's pytest writes to the same cache and temporary folders.
         waived = ["files", *options.waived(config)]
         settings = RunSettings(
-            given.emulate_mpi, engine="process", seed=given.fakehccl_seed, waive=waived
+            given.emulate_mpi,
+            engine="process",
+            seed=given.fakehccl_seed,
+            chip=options.chip(config),
+            waive=waived,
         )
     except ValueError as error:
         raise pytest.UsageError(f"--emulate-mpi: {error}") from None

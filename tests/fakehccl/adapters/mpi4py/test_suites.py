@@ -164,3 +164,13 @@ def test_a_rank_that_cannot_go_on_ends_the_session(tmp_path, source, words):
     done = project.run("--emulate-mpi=2")
     assert done.status != 0
     assert words in done.output
+
+
+def test_a_suite_gets_the_chip_and_refuses_several_schedules(tmp_path):
+    source = "import collectives\ndef test_a(): collectives.init().all_reduce(np.float64(1))"
+    project = Project(tmp_path).write("test_a.py", source)
+    done = project.run("--emulate-mpi=2", "--fakehccl-chip=910")
+    assert "Ascend 910 cannot reduce float64" in done.cases["test_a"].message
+    done = project.run("--emulate-mpi=2", "--schedules=3")
+    assert done.status == pytest.ExitCode.USAGE_ERROR
+    assert "leave out --schedules" in done.output

@@ -53,6 +53,17 @@ def test_faults(size, fault, message):
         mp.start_processes(worker, (size, fault), 2, start_method="fork")
 
 
+def with_an_uneven_list(rank, path):
+    dist.init_process_group("gloo", f"file://{path}", rank=rank, world_size=2)
+    parts = [torch.zeros(2), torch.zeros(1, 2)]  # gloo refuses the second shape
+    dist.all_gather(parts, torch.full((2,), rank + 1.0))
+    assert parts[1].tolist() == [[2, 2]]
+
+
+def test_a_waived_check(tmp_path):
+    mp.start_processes(with_an_uneven_list, (tmp_path / "store",), 2, start_method="fork")
+
+
 class TestWithAStore(MultiProcessTestCase):
     world_size = 2
 
