@@ -7,6 +7,7 @@ import functools
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from types import FunctionType
 from typing import Any
 
 import pytest
@@ -60,11 +61,21 @@ def _refuse_lazy_draws(drawn: dict[str, Any]) -> None:
     from hypothesis.errors import InvalidArgument
 
     for name, value in drawn.items():
-        if type(value).__module__.startswith("hypothesis."):
+        if _draws_later(value):
             raise InvalidArgument(
                 f"{name!r} draws while the test runs, so each rank would get different values; "
                 "draw all of the example beforehand, with st.composite"
             )
+
+
+def _draws_later(value: object) -> bool:
+    if isinstance(value, FunctionType):
+        # What `st.functions()` gives claims the user's module, but its globals are hypothesis's.
+        return str(value.__globals__.get("__name__")).startswith("hypothesis") and any(
+            getattr(cell.cell_contents, "__qualname__", "").startswith("FunctionStrategy.")
+            for cell in value.__closure__ or ()
+        )
+    return type(value).__module__.startswith("hypothesis.")
 
 
 def carry_example() -> Callable[[], AbstractContextManager[object]]:

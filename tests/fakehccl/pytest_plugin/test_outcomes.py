@@ -47,6 +47,7 @@ def run(backend, tmp_path_factory):
         ("property", "failed", ["assert 10 < 10", "n=10", "on rank 2 of 3"]),
         ("property_skips", "skipped", ["no example suits"]),
         ("lazy_draws", "failed", ["'data' draws while the test runs", "st.composite"]),
+        ("drawn_function", "failed", ["'function' draws while the test runs"]),
     ],
 )
 def test_outcome(run, name, outcome, words):

@@ -181,6 +181,11 @@ def test_lazy_draws(comm, data):
     data.draw(st.integers())
 
 
+@given(function=st.functions(returns=st.integers()))
+def test_drawn_function(comm, function):
+    function()
+
+
 @pytest.mark.ranks(2, chip="910")
 def test_chip(comm):
     comm.all_reduce(np.ones(2, np.float64))
