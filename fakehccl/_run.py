@@ -44,7 +44,7 @@ def run(
         args: Further arguments, of which each rank gets its own copy.
         engine: "thread", "greenlet" (quicker, but ranks share more) or "process" (they share
             nothing, so results must pickle). By default, processes if the module of `fn` has
-            imported a framework's distributed package or our adapter for it, and else threads.
+            imported mpi4py, a framework's distributed package or our adapter, and else threads.
         seed: Shuffles the order in which ranks run, the same way each time.
         trace: Records every call.
         rank_table: The servers and devices, as a `RankTable` or a path.
