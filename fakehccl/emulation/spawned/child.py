@@ -10,6 +10,7 @@ from multiprocessing import reduction
 from multiprocessing.process import BaseProcess
 from typing import Any, NamedTuple
 
+from collectives._checks.waivers import waived_by_variable
 from collectives._diagnostics.callsite import call_site
 from collectives._diagnostics.deadlock import Failed
 from collectives.registry import set_process_world
@@ -96,7 +97,7 @@ class SpawnedHost(Host):
                 "world_size=, or set RANK and WORLD_SIZE"
             )
         _, chip, seed, waived = self._choices
-        cluster = Cluster.describe(size, None, chip, waived)
+        cluster = Cluster.describe(size, None, chip, [*waived, *waived_by_variable()])
         self.leave()
         (link, theirs), memory = SocketLink.pair(), anonymous_file()
         self._hub.send((job, size, seed, rank, os.getpid(), timeout, call_site()), [theirs, memory])
