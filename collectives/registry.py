@@ -102,17 +102,24 @@ def init(
     world = current_world()
     if world is None:
         name = backend or os.environ.get("COLLECTIVES_BACKEND") or _default_backend()
-        world = AmbientWorld(name, find_factory(name), waived=waived_by_variable())
-    elif backend not in (None, world.name):
+        factory = find_factory(name)
+    elif backend in (None, world.name):
+        factory = world.factory
+    else:
         raise ValueError(
             f"backend={backend!r} was asked for, but this rank already runs on {world.name!r}; "
             "call init() with no backend"
         )
-    opened = world.factory(check=check, ordered=ordered, timeout=timeout)
-    watchers = (*opened._watchers, *world.watchers) if opened._watchers else world.watchers
+    return wrap_backend(factory(check=check, ordered=ordered, timeout=timeout), world, trace)
+
+
+def wrap_backend(backend: Backend, world: AmbientWorld | None, trace: Trace | None) -> Communicator:
+    """A handle with the waivers and the watchers that the rank's runner has set, if it has one."""
+    waived = waived_by_variable() if world is None else world.waived
+    watchers = (*backend._watchers, *(() if world is None else world.watchers))
     if trace is not None and trace not in watchers:
-        watchers = (*watchers, *watch_rank(trace, opened))
-    return Communicator._over(Dispatcher(opened, watchers, 0, world.waived))
+        watchers = (*watchers, *watch_rank(trace, backend))
+    return Communicator._over(Dispatcher(backend, watchers, 0, waived))
 
 
 def started_by_mpi_launcher() -> bool:

@@ -24,6 +24,7 @@ from collectives.registry import (
     current_world,
     init,
     set_process_world,
+    wrap_backend,
 )
 
 if TYPE_CHECKING:
@@ -98,7 +99,7 @@ def from_mpi4py(
     job = process.whole_job(timeout) if is_whole else process.adopt(c, timeout)
     options = lanes.HandleOptions(check, ordered, timeout)
     handle = backend.MpiBackend(job, job.world, options, owns_channel=not is_whole)
-    return Communicator(handle, trace=trace)
+    return wrap_backend(handle, world, trace)
 
 
 def to_mpi4py(comm: Communicator) -> MPI.Intracomm:

@@ -88,6 +88,29 @@ def test_a_library_may_make_calls_from_its_exit_handler(tmp_path, backend):
     assert answers(launch(tmp_path, source, n=2, backend=backend, env=env)) == [0, 7]
 
 
+@pytest.mark.starts_processes
+@on_both_backends
+def test_the_options_apply_to_communicators_from_mpi4py(tmp_path, backend):
+    source = """
+        from mpi4py import MPI
+        from collectives.mpi import from_mpi4py
+        for adopted in map(from_mpi4py, (MPI.COMM_WORLD, MPI.COMM_WORLD.Dup())):
+            x = np.ones(3, np.float32)
+            work = adopted.iall_reduce(x)
+            x += 1
+            work.wait()
+            try:
+                adopted.all_reduce(np.ones(1, np.float64))
+            except collectives.UnsupportedError as error:
+                print("refused" * ("910B" in str(error)))
+    """
+    flags = "--waive", "buffers", "--chip", "910B", "--trace", "run.json"
+    done = launch(tmp_path, source, *flags, n=2, backend=backend)
+    assert (done.returncode, done.stdout.count("refused")) == (0, 4)
+    events = json.loads((tmp_path / "run.json").read_text())["traceEvents"]
+    assert sorted(e["rank"] for e in events if e["name"] == "iall_reduce") == [0, 0, 1, 1]
+
+
 @pytest.mark.launches_mpi
 def test_a_small_send_at_exit_that_nobody_receives_is_only_a_warning(tmp_path):
     source = """
