@@ -78,7 +78,7 @@ class MpiService:
         self._sources: dict[Key, int] = {}
         self._held: dict[Key, HeldReceive] = {}
         self._allows_leaks = False
-        self._finished: set[int] = set()
+        self._finished = {rank.index for rank in ranks if rank.has_returned}
         self._last_calls: dict[int, Label] = {}
         self._requests = self._idle_polls = 0
         self.drop_operations()

@@ -362,3 +362,9 @@ def test_a_program_without_mpi4py_loads_none_of_the_stand_in(tmp_path):
         print(fakehccl.run(loaded, 1), fakehccl.run(loaded, 1, engine="process"), loaded())
     """
     assert python(tmp_path, source) == "[[]] [[]] []\n"
+
+
+def test_a_message_to_a_rank_that_returned_without_using_mpi_is_lost(tmp_path):
+    done = launch(tmp_path, "if rank == 1: comm.send(1, 0)", "--waive", "buffering", n=2)
+    assert done.returncode == 1
+    assert "LeakError: rank 0 never received a message" in done.stderr
