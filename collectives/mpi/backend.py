@@ -93,7 +93,7 @@ class MpiBackend(Backend):
             if channel.is_released or job.has_restrictions:
                 self._require_usable()
             if channel.reason is not None:
-                raise job.error_for(channel.reason, call)
+                raise job.error_for(channel, channel.reason, call)
             job.last_call = call
             job.watchdog.quiet_since = None
             route = self._routes.get(id(call)) or self._add_route(call, data)
@@ -152,6 +152,7 @@ class MpiBackend(Backend):
             with lock:
                 if channel.reason is not None:
                     parent.leave(channel.reason)
+                    parent.has_raised = True
             raise
         if channel.mpi_error is not None:
             raise UnsupportedError(

@@ -66,6 +66,8 @@ class MpiChannel:
         """How many collectives the user has made, as errors count them."""
         self.reason: Reason | None = None
         """Why this rank has left."""
+        self.has_raised = False
+        """Whether the program has been told so. Its open calls here are then no leak."""
         self.gone: dict[int, tuple[Reason, dict[LaneKey, int]]] = {}
         """The other members that have left, why, and how many calls they had settled."""
         self.refusals: dict[int, dict[int, Call]] = {}
@@ -130,6 +132,7 @@ class MpiChannel:
             self.mailbox.send(messages.Left(self.name, reason, settled), *self.others)
 
     def leave_on_error(self, error: BaseException) -> None:
+        self.has_raised = True
         self.leave(Failed.of(self.mailbox.rank, error))
 
     def abandon(self, reason: Reason) -> dict[LaneKey, int]:

@@ -146,7 +146,7 @@ class RankJob:
         with lock:  # another thread may be in the middle of failing the call
             if operation.reason is not None:
                 channel.leave(operation.reason)
-                raise self.error_for(operation.reason, operation.call)
+                raise self.error_for(channel, operation.reason, operation.call)
 
     def wait_and_serve(self, wait: Wait) -> None:
         started = time.monotonic()
@@ -187,7 +187,9 @@ class RankJob:
         """The ranks known to have failed by themselves."""
         return {message.failure.rank for message in self.lost.values()}
 
-    def error_for(self, reason: Reason, call: Call) -> Exception:
+    def error_for(self, channel: MpiChannel, reason: Reason, call: Call) -> Exception:
+        """The error that a call on a channel that this rank has left must now raise."""
+        channel.has_raised = True
         lost = self.first_failures()
         return error_for(reason, self.rank, call, lost, lost.union(self.lost))
 
@@ -282,7 +284,7 @@ class RankJob:
         """What must fail this rank even though its program has returned."""
         if self._overlap is not None:
             return MismatchError(*self._overlap.args)
-        leaked = [op.call for op, channel in self.unwaited.items() if channel.reason is None]
+        leaked = [op.call for op, channel in self.unwaited.items() if not channel.has_raised]
         return leak_error(self.rank, leaked) if leaked else None
 
     def end(self, error: BaseException | None) -> None:

@@ -46,6 +46,8 @@ class Owner(Protocol):
 
     def leave(self, channel: Channel, rank: int, reason: Reason) -> None: ...
 
+    def abandon(self, channel: Channel, rank: int, reason: Reason) -> None: ...
+
 
 class Post(Work[Any]):
     """One rank's side of one call. `new_post` makes it."""

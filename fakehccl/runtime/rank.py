@@ -34,7 +34,7 @@ _FEWEST_GROUPS_PRUNED = 16
 
 
 class Rank:
-    """Its methods are called from its own tasks, except for `join`, `leave` and `fail`."""
+    """Its methods are called from its own tasks, except `join`, `leave`, `abandon` and `fail`."""
 
     __slots__ = (
         "_groups",
@@ -88,7 +88,8 @@ class Rank:
         if scheduler.is_shuffled:
             scheduler.pause(task)
         if rank in channel.gone:
-            raise error_for(channel.gone[rank], self.index, call, waits.lost, waits.dead)
+            self.leave(channel, rank, reason := channel.gone[rank])
+            raise error_for(reason, self.index, call, waits.lost, waits.dead)
         self.last_call = call
         waits.idle_polls = 0
         # Awaited before it is posted, so that the last to arrive resumes in rank order too.
@@ -171,9 +172,15 @@ class Rank:
         waits.end_conditions(self.index, error)
 
     def leave(self, channel: Channel, rank: int, reason: Reason) -> None:
+        """Leave with an error that the program is about to see. Its open calls are then no leak."""
+        self.abandon(channel, rank, reason)
+        for post in [post for post in self._unwaited if post.channel is channel]:
+            del self._unwaited[post]
+
+    def abandon(self, channel: Channel, rank: int, reason: Reason) -> None:
+        """Fail this rank's open calls on a channel, and take no further part in it."""
         for post in self._open_posts():
             if post.channel is channel:
-                self._unwaited.pop(post, None)  # the error has been raised, so this is no leak
                 post.finish(reason)
         channel.leave(rank, reason)
 

@@ -178,7 +178,7 @@ class Waits:
                 self._end_condition(task, self._verdict(self._conditions[task], error))
         # Before anybody runs: a rank that catches the error must not meet a call that has failed.
         for post in stuck.values():
-            post.owner.leave(post.channel, post.rank, error)
+            post.owner.abandon(post.channel, post.rank, error)
 
     def _verdict(self, condition: Condition, deadlock: DeadlockError) -> CollectiveError:
         if not self.lost:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import collectives
-from collectives import DeadlockError
+from collectives import DeadlockError, LeakError
 from collectives.mpi import from_mpi4py, to_mpi4py
 from tests.backends.corpus import bad_arguments, call_ordering, failures, local_concurrency
 from tests.backends.corpus.outcomes import outcomes_on_fake, outcomes_on_mpi
@@ -33,6 +33,14 @@ def endless_polling(comm):
         work.wait()
 
 
+def endless_polling_with_no_wait(comm):
+    comm = collectives.init(timeout=TIMEOUT)
+    if comm.rank == 0:
+        work = comm.irecv(1, like=0)
+        while not work.done():
+            pass
+
+
 def deadlock_across_adopted_communicators(comm):
     raw = to_mpi4py(comm.group(range(SIZE)))
     with from_mpi4py(raw, timeout=TIMEOUT) as a, from_mpi4py(raw, timeout=TIMEOUT) as b:
@@ -59,7 +67,7 @@ def unchecked_refusal(comm):
 
 @pytest.fixture(scope="module")
 def mpi_outcomes():
-    alone = [endless_polling, deadlock_across_adopted_communicators]
+    alone = [endless_polling, endless_polling_with_no_wait, deadlock_across_adopted_communicators]
     alone += [unchecked_refusal, unchecked_non_blocking_call_that_nobody_meets]
     jobs = {program.__name__: (program, ()) for program in alone}
     jobs |= {p.__name__: (unchecked, (p,)) for p in UNSEEN_WITHOUT_CHECKS + SEEN_WITHOUT_CHECKS}
@@ -70,6 +78,12 @@ def test_the_fake_sees_endless_polling():
     error, *others = outcomes_on_fake(endless_polling, SIZE, engine="greenlet")
     assert isinstance(error, DeadlockError)
     assert "rank 0 waits for rank 1, which returned" in str(error)
+    assert others == [None] * 3
+
+
+def test_a_call_that_fails_while_it_is_polled_must_still_be_waited_on():
+    error, *others = outcomes_on_fake(endless_polling_with_no_wait, SIZE, engine="greenlet")
+    assert isinstance(error, LeakError)
     assert others == [None] * 3
 
 
@@ -85,6 +99,11 @@ class TestOnMpi:
         assert isinstance(error, DeadlockError)
         assert "rank 0 has waited for rank 1 past the timeout of 1 s" in str(error)
         assert parse(error)[1][0].source == "work = comm.irecv(1, like=0)"
+        assert others == [None] * 3
+
+    def test_a_call_that_times_out_while_it_is_polled_must_still_be_waited_on(self, mpi_outcomes):
+        error, *others = mpi_outcomes["endless_polling_with_no_wait"]
+        assert isinstance(error, LeakError)
         assert others == [None] * 3
 
     def test_a_deadlock_across_adopted_communicators_meets_the_timeout(self, mpi_outcomes):
