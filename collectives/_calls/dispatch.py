@@ -98,8 +98,8 @@ class Dispatcher:
                 x = as_array(x, "x")
             plan = plan_call(kind, backend, x, site, args, self.purpose)
             step = arrange(plan, backend.rank, x, out)
-            if self.lent and out is not None:
-                refuse_overlap(step, backend.rank, self.lent)
+            if self.lent:
+                refuse_overlap(step, x, backend.rank, self.lent)
             event = self.announce(plan.call) if self.watchers else None
         except Exception as error:
             self.refuse(kind, site, error)
@@ -149,8 +149,8 @@ class Dispatcher:
         """The buffers of a call. A non-blocking call passes a list, to which its guard is added."""
         rank, is_guarded = self.backend.rank, guards is not None and self.guards
         step = self.arrange(plan, rank, x, out, not is_guarded)
-        if self.lent and out is not None:
-            refuse_overlap(step, rank, self.lent)
+        if self.lent:
+            refuse_overlap(step, x, rank, self.lent)
         if guards is None or not is_guarded:
             return step
         guards.append(BufferGuard(step, rank, x, out is not None, self.lent))

@@ -13,13 +13,13 @@ import numpy as np
 from collectives._calls.arrays import Array, raw_bits
 from collectives._calls.buffers import Step
 from collectives._calls.parts import is_reordered
-from collectives._checks.refusals import overlap_error
+from collectives._checks.refusals import early_read_error, overlap_error
 from collectives._diagnostics.format import format_table
 from collectives.errors import BufferModifiedError
 
 __tracebackhide__ = True
 
-_MOST_COMPARED = 64  # an overlap with an earlier call is still found when that is waited for
+_MOST_COMPARED = 64  # a write to an earlier call's `out` is still found when that is waited for
 
 Pending = dict["BufferGuard", None]
 """A handle's non-blocking calls that have an `out`, until they are waited for."""
@@ -73,15 +73,18 @@ class BufferGuard:
         self._pending.pop(self, None)
 
 
-def refuse_overlap(step: Step, rank: int, pending: Pending) -> None:
-    """Raise if a step would write to the `out` of a pending call."""
-    call, _, buffer, target, _ = step
+def refuse_overlap(step: Step, x: object, rank: int, pending: Pending) -> None:
+    """Raise if a step would read or write the `out` of a pending call."""
+    call, data, buffer, target, _ = step
     written = buffer if target is None else target
-    for guard in () if written is None else list(islice(reversed(pending), _MOST_COMPARED)):
-        if np.shares_memory(guard.target, written):
+    for guard in list(islice(reversed(pending), _MOST_COMPARED)):
+        is_written = written is not None and np.shares_memory(guard.target, written)
+        if is_written or (data is not None and np.shares_memory(guard.target, x)):
             other = guard.step[0]
             rows = [(f"pending {other}", other.site), (str(call), call.site)]
-            raise overlap_error(call.world_ranks[rank], rows, "the outs of two calls")
+            if is_written:
+                raise overlap_error(call.world_ranks[rank], rows, "the outs of two calls")
+            raise early_read_error(call.world_ranks[rank], rows)
 
 
 def _poison(dtype: np.dtype[Any]) -> Array:

@@ -85,6 +85,24 @@ def two_irecvs_into_one_buffer(comm):
         second.wait()
 
 
+@raises(BufferModifiedError, [0], "input is the out of a pending call", shows={0: "to rank 2"})
+def forwarding_a_message_before_it_has_arrived(comm):
+    if comm.rank == 0:
+        out = np.empty(4)
+        work = comm.irecv(1, out=out)  # <- 0
+        comm.send(out[::2], 2)  # <- 0
+        work.wait()
+
+
+@passes
+def one_input_for_several_pending_calls(comm):
+    x, outs = np.ones(2), np.empty((2, 2))
+    works = [comm.iall_reduce(x, out=out) for out in outs]
+    # Only the root's values are read.
+    assert comm.broadcast(outs[0] if comm.rank else x).tolist() == [1, 1]
+    assert [work.wait().tolist() for work in works] == [[4, 4]] * 2
+
+
 @passes
 def two_irecvs_into_interleaved_halves(comm):
     if comm.rank == 0:
@@ -122,7 +140,7 @@ def sendrecv_in_place(comm):
 @raises(BufferModifiedError, ALL, "input")
 def second_non_blocking_call_reads_the_out_of_the_first(comm):
     part = np.empty(1)
-    scattering = comm.ireduce_scatter(np.ones(4), out=part)
+    scattering = comm.ireduce_scatter(np.ones(4), out=part)  # <- 0 1 2 3
     gathering = comm.iall_gather(part)  # <- 0 1 2 3
     scattering.wait()
     gathering.wait()
