@@ -7,6 +7,7 @@ service in `fakehccl.runtime.mpi`. Public classes keep mpi4py's names, and its m
     module       the namespace that programs import
     rebinding    for programs that imported the real one before their ranks began
     forwarding   for the real objects that such programs still hold
+    patching     replacing methods of the real classes
     session      one rank's state, and its requests to the service
     settings     mpi4py.rc and its environment variables
     preload      what is done once before ranks are forked

@@ -5,26 +5,21 @@ an extension module. Each rank would then be rank 0 of a world of one. So the at
 classes are replaced instead. In a rank, a predefined handle acts as the stand-in's handle of that
 name. Any other handle, such as a `Dup` of `COMM_WORLD`, is refused: in a world of one there is no
 telling which ranks it was meant to have. Threads outside the run still get the real attributes.
-
-The real classes are immutable, so their dicts are changed directly. A method that was bound before
-the run holds its function in a read-only field, which is written through ctypes.
 """
 
 from __future__ import annotations
 
-import ctypes
-import gc
 import sys
-import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
-from types import GetSetDescriptorType, MethodType, ModuleType
+from types import GetSetDescriptorType, ModuleType
 from typing import Any
 
 from collectives.errors import UnsupportedError
 from fakehccl.adapters.mpi4py.handles import PREDEFINED
 from fakehccl.adapters.mpi4py.module import stand_in
+from fakehccl.adapters.mpi4py.patching import BoundMethods, calling, replacing
 from fakehccl.adapters.mpi4py_import import intercepting, rank_detector
 
 __tracebackhide__ = True
@@ -47,16 +42,14 @@ class _RealModule:
         # Not a dict, which `rebinding` would find and change.
         self.handles = [(name, each) for name, each in names.items() if isinstance(each, bases)]
         self.names = {id(handle): name for name, handle in self.handles}
-        self.functions = {
-            id(function): function
+        self.bound = BoundMethods(
+            function
             for kind in self.classes
             for name, function in vars(kind).items()
             if not name.startswith("_") and callable(function)
-        }
+        )
         self.is_in_rank: Callable[[], bool] = lambda: False
         self.attributes = {kind: self._attributes_for(kind) for kind in self.classes}
-        self._references: list[int] = []
-        self._methods: list[weakref.ref[MethodType]] = []
 
     def counterpart(self, handle: Any) -> Any:
         """The stand-in's handle for a real one."""
@@ -71,20 +64,6 @@ class _RealModule:
                 "`fakehccl run -n N` or `pytest --emulate-mpi N`"
             )
         return PREDEFINED[name]
-
-    def find_bound_methods(self) -> None:
-        """Binding a function adds a reference to it, so the heap is searched only after that."""
-        references = list(map(sys.getrefcount, self.functions.values()))
-        if references != self._references or len(self.bound_methods()) != len(self._methods):
-            self._references = references
-            self._methods = [
-                weakref.ref(found)
-                for found in gc.get_objects()
-                if type(found) is MethodType and id(found.__func__) in self.functions
-            ]
-
-    def bound_methods(self) -> list[MethodType]:
-        return [method for reference in self._methods if (method := reference()) is not None]
 
     def call(self, function: Any, handle: Any, /, *args: Any, **kwargs: Any) -> Any:
         if self.is_in_rank() and not _is_called_by_mpi_backend():
@@ -137,24 +116,24 @@ def _is_called_by_mpi_backend(depth: int = 2) -> bool:
     return str(sys._getframe(depth).f_globals.get("__name__")).startswith(_MPI_BACKEND)
 
 
-_real_module = cache(_RealModule)
+read_classes = cache(_RealModule)
 
 
 def prepare(real: ModuleType) -> None:
     """Call this before a run. A forked rank cannot search the objects that it shares."""
-    _real_module(real).find_bound_methods()
+    read_classes(real).bound.search()
 
 
 @contextmanager
 def forwarding(real: ModuleType) -> Iterator[None]:
     """Inside the block, a rank that uses `real` gets the stand-in. Call `prepare` first."""
-    module = _real_module(real)
+    module = read_classes(real)
     module.is_in_rank = rank_detector()
     with ExitStack() as undo:
-        for method in module.bound_methods():
-            undo.enter_context(_calling(method, partial(module.call, method.__func__)))
+        for method in module.bound.found():
+            undo.enter_context(calling(method, partial(module.call, method.__func__)))
         for kind, attributes in module.attributes.items():
-            undo.enter_context(_replacing(kind, attributes))
+            undo.enter_context(replacing(kind, attributes))
         undo.enter_context(intercepting(real, partial(_module_attribute, real)))
         yield
 
@@ -163,35 +142,3 @@ def _module_attribute(real: ModuleType, name: str) -> Any:
     if _is_called_by_mpi_backend(depth=3):
         return ModuleType.__getattribute__(real, name)
     return getattr(stand_in(), name)
-
-
-@contextmanager
-def _replacing(kind: type, attributes: dict[str, _Attribute]) -> Iterator[None]:
-    (names,) = gc.get_referents(vars(kind))
-    before = {name: names[name] for name in attributes if name in names}
-    names.update(attributes)
-    ctypes.pythonapi.PyType_Modified(ctypes.py_object(kind))
-    try:
-        yield
-    finally:
-        names.update(before)
-        for name in attributes.keys() - before.keys():
-            del names[name]
-        ctypes.pythonapi.PyType_Modified(ctypes.py_object(kind))
-
-
-@contextmanager
-def _calling(method: MethodType, function: Callable[..., Any]) -> Iterator[None]:
-    """Swap `method.__func__`, its first field. This frame keeps the new function alive."""
-    field = ctypes.c_void_p.from_address(id(method) + object.__basicsize__)
-    real = field.value
-    if real != id(method.__func__):
-        raise UnsupportedError(
-            f"{method!r} was bound before these ranks began, and cannot be redirected on this "
-            "version of Python. Look the method up inside the function or test"
-        )
-    field.value = id(function)
-    try:
-        yield
-    finally:
-        field.value = real
