@@ -20,6 +20,7 @@ from fakehccl.jobs.outcome import Blame, Failure, choose
 from fakehccl.pytest_plugin import hypothesis
 from fakehccl.pytest_plugin.body import Body
 from fakehccl.pytest_plugin.marker import RankSpec
+from fakehccl.pytest_plugin.mpi import comm_world
 from fakehccl.pytest_plugin.mpi.processes import Processes
 from fakehccl.pytest_plugin.mpi.reports import note_time, time_of
 from fakehccl.runtime.compute_threads import one_compute_thread
@@ -62,6 +63,8 @@ class MpiRunner:
             world, host = current_world(), Host("mpi", self._device)
             assert world is not None
             stack.enter_context(set_process_world(place(world.name, world.factory, self._cluster)))
+            if comm.size < self._processes.size:
+                stack.enter_context(comm_world.shrunk_to(self._members, comm))
             if self._serves_frameworks:  # as they are on process ranks
                 stack.enter_context(serve_frameworks(host))
             try:
