@@ -132,6 +132,8 @@ class Session:
         self.numbers = itertools.count(1)
         self.comms: dict[Hashable, Any] = {}
         """The states of COMM_WORLD and COMM_SELF, and of what `to_mpi4py` has given."""
+        self.outer_world: AmbientWorld | None = None
+        """The world that COMM_WORLD stands for, while a test has another for `init()`."""
         self.attached: Any = None
         self.freed: dict[int, Transfer] = {}
         self.is_initialized = settings.initializes()
@@ -293,6 +295,11 @@ def _stale_rank() -> Site | None:
         if file in running or not os.path.basename(file).startswith("test_"):
             return file, line
     return None
+
+
+def share(owner: Session, world: AmbientWorld) -> None:
+    """Let a rank keep its MPI state in a further world."""
+    _sessions[world.factory] = owner
 
 
 def current() -> Session:

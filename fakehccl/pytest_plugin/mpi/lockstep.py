@@ -26,7 +26,7 @@ from typing import Any
 import pytest
 
 from collectives._diagnostics.format import format_error
-from fakehccl.pytest_plugin import hooks
+from fakehccl.pytest_plugin import hooks, options
 from fakehccl.pytest_plugin.marker import job_of
 from fakehccl.pytest_plugin.mpi.processes import Leaving, Processes
 from fakehccl.pytest_plugin.mpi.reports import PhaseOutcome, merge
@@ -87,7 +87,8 @@ class MpiLockstep:
             if self._sits_out[self._processes.rank]:
                 pytest.skip("this process skips the test")
             if self._ranks is None and item.get_closest_marker("mpi") and not any(self._sits_out):
-                with self._processes.new_world(self._processes.leading(self._processes.size)):
+                everyone = self._processes.leading(self._processes.size)
+                with self._processes.new_world(everyone, waived=options.waived(self._config)):
                     return (yield)
             return (yield)
         finally:

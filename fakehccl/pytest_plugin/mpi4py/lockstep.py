@@ -18,6 +18,7 @@ from fakehccl.adapters.mpi4py.comms.state import define
 from fakehccl.pytest_plugin import marker, options
 from fakehccl.pytest_plugin.mpi.reports import PhaseOutcome, merge
 from fakehccl.pytest_plugin.mpi4py.coordinator import gather
+from fakehccl.pytest_plugin.mpi4py.world import new_world
 from fakehccl.pytest_plugin.sections import add_section
 
 __tracebackhide__ = True
@@ -34,7 +35,7 @@ class Lockstep:
         self._session = owner = session.current()
         owner.fail = None
         self._rank, self._size = owner.rank, len(owner.members)
-        self._has_skipped = self._has_parallel_tests = False
+        self._has_skipped = self._has_any_skipped = self._has_parallel_tests = False
         self._subtest_failure: tuple[pytest.TestReport, pytest.CallInfo[None]] | None = None
         self._collection_errors: list[pytest.CollectReport] = []
 
@@ -142,7 +143,10 @@ class Lockstep:
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
         if self._has_skipped:
             pytest.skip("this rank has skipped the test")
-        return (yield)
+        if self._has_any_skipped or marker.is_marked(item) or not item.get_closest_marker("mpi"):
+            return (yield)
+        with new_world(self._session):
+            return (yield)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(
@@ -165,6 +169,7 @@ class Lockstep:
         )
         outcome = PhaseOutcome.of(item.config, self._rank, own, call)
         outcomes, leak = self._gather(report.when, outcome, failed)
+        self._has_any_skipped = any(each.is_skip for each in outcomes)
         merge(item.config, report, outcomes, None)
         if leak is not None and report.passed:
             report.outcome, report.longrepr = "failed", f"LeakError: {leak}"

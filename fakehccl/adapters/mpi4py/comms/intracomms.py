@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 from collectives import Communicator, Trace, init
+from collectives.registry import ambient_world, current_world
 from fakehccl.adapters.mpi4py import constants as mpi
 from fakehccl.adapters.mpi4py.comms import creation
 from fakehccl.adapters.mpi4py.comms.classes import CLASSES, Comm, Intercomm
@@ -145,7 +146,12 @@ class Intracomm(Comm, Scans):
 
     def _as_communicator(self, trace: Trace | None) -> Communicator:
         """For `collectives.mpi.from_mpi4py`."""
-        world, state = init(trace=trace), self._live()
+        state = self._live()
+        token = ambient_world.set(state.session.outer_world or current_world())
+        try:
+            world = init(trace=trace)
+        finally:
+            ambient_world.reset(token)
         # As on MPI, COMM_WORLD gives the world itself, whose calls match those of `init()`.
         is_whole = state.predefined == "COMM_WORLD" and len(state.local) == world.size
         return world if is_whole else world.group(state.local)
