@@ -25,7 +25,6 @@ import numpy as np
 from collectives._calls.arrays import Array
 from collectives._calls.dtypes import as_dtype
 from collectives._files import write_file
-from collectives.errors import MismatchError
 from collectives.sharding.checkpoint.files import DTYPES, open_tensors, sync, write_tensors
 from collectives.sharding.checkpoint.stored import (
     CheckpointError,
@@ -39,8 +38,8 @@ from collectives.sharding.checkpoint.stored import (
     relative,
     whole_box,
 )
-from collectives.sharding.checkpoint.writer import ArrayEntry, Writer
-from collectives.sharding.layouts.boxes import Box, box_shape, format_box
+from collectives.sharding.checkpoint.writer import ArrayEntry, Writer, sha256
+from collectives.sharding.layouts.boxes import Box, box_shape
 from collectives.sharding.shards import view
 
 INDEX = "checkpoint.json"
@@ -79,7 +78,7 @@ class NativeWriter(Writer):
         for name, shard in shards.items():
             grid = _blocks(shard.shape, _block_shape(shard.shape, shard.itemsize))
             blocks = [_as_tensor(np.asarray(view(shard, box))) for _, box in grid]
-            checksums[name] = [_checksum(block) for block in blocks]
+            checksums[name] = [sha256(block) for block in blocks]
             if self.needs(rank, name):
                 tensors |= {f"{name}#{number}": block for number, block in enumerate(blocks)}
         if not tensors:
@@ -89,16 +88,7 @@ class NativeWriter(Writer):
         return checksums, file.stat().st_size
 
     def check(self, folder: str, receipts: Sequence[_Receipt]) -> None:
-        for name, entry in self.entries.items():
-            for first, *others in self._holders(name).tolist():
-                expected = receipts[first][0].get(name)
-                for rank in others:
-                    if receipts[rank][0].get(name, expected) != expected:
-                        box = format_box(entry.layout.box(entry.shape, rank) or ())
-                        raise MismatchError(
-                            f"save found that ranks {first} and {rank} hold different copies of "
-                            f"{name!r}{box}, so nothing was saved; to_global() shows where"
-                        )
+        self.check_copies([checksums for checksums, _ in receipts])
 
     def commit(self, folder: str, receipts: Sequence[_Receipt]) -> None:
         sizes = {_file_name(rank): size for rank, (_, size) in enumerate(receipts) if size}
@@ -206,7 +196,7 @@ def _read_blocks(
 ) -> bool:
     for number, block in _blocks(shard["shape"], shard["block"], box):
         tensor = opened(file).get_tensor(f"{name}#{number}")
-        if _checksum(tensor) != shard["sha256"][number]:
+        if sha256(tensor) != shard["sha256"][number]:
             raise damaged(file, f"block {number} of {name!r} does not match its checksum")
         values = tensor.reshape(-1).view(out.dtype).reshape(box_shape(block))
         pairs = zip(block, box, strict=True)
@@ -242,10 +232,6 @@ def _blocks(
 def _as_tensor(block: Array) -> Array:
     """Safetensors has no complex128, so that is stored as pairs of float64."""
     return block[..., None].view(np.float64) if block.dtype == np.complex128 else block
-
-
-def _checksum(block: Array) -> str:
-    return hashlib.sha256(block.reshape(-1).view(np.uint8).data).hexdigest()
 
 
 def _digest(index: dict[str, Any]) -> str:

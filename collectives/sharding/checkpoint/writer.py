@@ -1,5 +1,6 @@
 """The steps of writing a checkpoint, which `save` runs on all ranks and `convert` alone."""
 
+import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,7 +10,9 @@ from typing import Any
 import numpy as np
 
 from collectives._calls.arrays import Array
+from collectives.errors import MismatchError
 from collectives.sharding.checkpoint.stored import CheckpointError
+from collectives.sharding.layouts.boxes import format_box
 from collectives.sharding.layouts.layout import Layout
 
 
@@ -52,6 +55,18 @@ class Writer(ABC):
     def abandon(self, folder: str) -> None:
         """On one rank: delete what was written, in place of `commit`."""
 
+    def check_copies(self, checksums: Sequence[Mapping[str, object]]) -> None:
+        """Raise if replicas differ. `checksums` has each rank's, by the array's name."""
+        for name, entry in self.entries.items():
+            for first, *others in entry.layout._tiling(entry.shape).holders[:, 0].tolist():
+                for rank in others:
+                    if checksums[rank][name] != checksums[first][name]:
+                        box = format_box(entry.layout.box(entry.shape, rank) or ())
+                        raise MismatchError(
+                            f"save found that ranks {first} and {rank} hold different copies of "
+                            f"{name!r}{box}, so nothing was saved; to_global() shows where"
+                        )
+
     def check_visible(self, files: Iterable[Path]) -> None:
         """Raise unless this rank sees what the others wrote."""
         for file in files:
@@ -60,3 +75,8 @@ class Writer(ABC):
                     f"{file} was written, but rank 0 cannot see it; save to a file system that "
                     "all ranks share, and one checkpoint at a time"
                 )
+
+
+def sha256(array: Array) -> str:
+    """The checksum of an array's bytes, in C order."""
+    return hashlib.sha256(array.ravel().view(np.uint8).data).hexdigest()

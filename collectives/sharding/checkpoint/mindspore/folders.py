@@ -18,7 +18,7 @@ from collectives.sharding.checkpoint.mindspore.strategy import (
     strategy_json,
 )
 from collectives.sharding.checkpoint.stored import CheckpointError, Contents, StoredArray, damaged
-from collectives.sharding.checkpoint.writer import ArrayEntry, Writer
+from collectives.sharding.checkpoint.writer import ArrayEntry, Writer, sha256
 from collectives.sharding.layouts.boxes import box_shape
 
 STRATEGY_FILES = ("strategy.json", "strategy.ckpt")
@@ -43,16 +43,17 @@ class MindSporeWriter(Writer):
         (self.path.parent / folder).mkdir(parents=True)
         return folder
 
-    def write(self, folder: str, rank: int, shards: Mapping[str, Array]) -> None:
+    def write(self, folder: str, rank: int, shards: Mapping[str, Array]) -> dict[str, str]:
         file = self._file(folder, rank)
         file.parent.mkdir()
         write_tensors(file, shards, {"format": "ms"})
         sync(file.parent)
+        return {name: sha256(shard) for name, shard in shards.items()}
 
-    def check(self, folder: str, receipts: Sequence[None]) -> None:
-        """Each copy is stored, so none is lost if they differ."""
+    def check(self, folder: str, receipts: Sequence[dict[str, str]]) -> None:
+        self.check_copies(receipts)
 
-    def commit(self, folder: str, receipts: Sequence[None]) -> None:
+    def commit(self, folder: str, receipts: Sequence[dict[str, str]]) -> None:
         self.check_visible(self._file(folder, rank) for rank in range(self.size))
         scratch = self.path.parent / folder
         write_file(scratch / STRATEGY_FILES[0], self._strategy)

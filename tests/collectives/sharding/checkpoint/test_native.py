@@ -207,6 +207,18 @@ def test_ranks_that_disagree_save_nothing(saved, arguments, message):
     assert sorted(saved.rglob("*")) == before
 
 
+@pytest.mark.parametrize("format", ["fakehccl", "mindspore"])
+def test_every_format_compares_replicas(tmp_path, format):
+    def program(comm):
+        x = ShardedArray.from_global(comm, np.ones(4), Layout(Mesh((2, 2)), (0,)))
+        x.local[1] += comm.rank == 3
+        with pytest.raises(MismatchError, match=r"ranks 2 and 3 hold different copies of 'x'"):
+            save(tmp_path / "step", {"x": x}, format=format)
+
+    fakehccl.run(program, 4)
+    assert not [path for path in tmp_path.rglob("*") if path.is_file()]
+
+
 @pytest.mark.parametrize(
     ("name", "wanted", "error", "message"),
     [
