@@ -25,7 +25,7 @@ from collectives.adapters.torch.private import Name
 from fakehccl.adapters.imports import after_import
 from fakehccl.adapters.torch.devices import moves, queries
 from fakehccl.adapters.torch.devices.callers import Function, is_outsider, module_of, standing_in
-from fakehccl.adapters.torch.devices.places import HOST, mark_storage, place_of
+from fakehccl.adapters.torch.devices.places import HOST, mark_storage, name_of, place_of
 from fakehccl.adapters.torch.devices.pretence import (
     CPU_FOR_DEFAULT_DEVICE,
     CPU_FOR_DEVICE,
@@ -186,6 +186,21 @@ def _scaler(arguments: Arguments) -> None:
         arguments["device"] = "cpu"
 
 
+def _compared_devices(arguments: Arguments) -> None:
+    """For `assert_close`, which sees two CPU tensors: refuse a mix, or move both as it would."""
+    pair, tensors = arguments["self"], (arguments["actual"], arguments["expected"])
+    actual, expected = (place_of(tensor) if tensor.is_cpu else None for tensor in tensors)
+    if actual is None or expected is None or actual == expected:
+        return
+    if pair.check_device:
+        pair._fail(
+            AssertionError,
+            "The values for attribute 'device' do not match: "
+            f"{name_of(actual)} != {name_of(expected)}.",
+        )
+    arguments["actual"], arguments["expected"] = (tensor.cpu() for tensor in tensors)
+
+
 def _is_served(device: object) -> bool:
     return (named := parse(device)) is not None and pretence.has(named[0] or "")
 
@@ -285,6 +300,10 @@ def translating_devices() -> Iterator[None]:
         _editing(Name("torch", "autocast.__init__"), _autocast),
         _editing(Name("torch.amp", "GradScaler.__init__"), _scaler),
         _editing(Name("torch.library", "CustomOpDef.register_kernel"), _custom_op_kernel),
+        _editing(
+            Name("torch.testing._comparison", "TensorLikePair._equalize_attributes"),
+            _compared_devices,
+        ),
         _asking_of_the_cpu("is_autocast_enabled", "is_autocast_enabled"),
         _asking_of_the_cpu("get_autocast_dtype", "get_autocast_dtype"),
         _asking_of_the_cpu("get_autocast_gpu_dtype", "get_autocast_dtype"),

@@ -45,12 +45,16 @@ _ON_ONE_DEVICE = """
     embedding_bag instance_norm prelu dist cdist cosine_similarity pairwise_distance huber_loss
     soft_margin_loss multilabel_soft_margin_loss hinge_embedding_loss cosine_embedding_loss
     margin_ranking_loss triplet_margin_loss poisson_nll_loss
+    isclose allclose lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell
 """
+# These refuse even a CPU tensor with no dims or no elements.
+_STRICT = {"equal", "tensordot"}
+_RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
 _CHECKED = {
     spelling
     for name in _ON_ONE_DEVICE.split()
     for spelling in (name, f"{name}_", f"__{name}__", f"__i{name}__")
-}
+} | {*_STRICT, *_RECURRENT}
 _FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray)
 
 
@@ -112,7 +116,7 @@ def _place_among(func: Any, args: Args, kwargs: Kwargs) -> Place:
         return None if None in places else HOST
     if places.count(devices[0]) < len(places) and getattr(func, "__name__", "") in _CHECKED:
         for tensor, place in zip(inputs, places, strict=True):
-            is_exempt = place == HOST and (tensor.dim() == 0 or tensor.numel() == 0)
+            is_exempt = place == HOST and _may_stay_on_host(func.__name__, tensor)
             if place is not None and place != devices[0] and tensor.is_cpu and not is_exempt:
                 raise RuntimeError(
                     f"Expected all tensors to be on the same device, but {func.__name__} got one "
@@ -120,6 +124,12 @@ def _place_among(func: Any, args: Args, kwargs: Kwargs) -> Place:
                     f"{name_of(place)}; move it with .to(device)"
                 )
     return devices[0]
+
+
+def _may_stay_on_host(operator: str, tensor: Tensor) -> bool:
+    if operator in _RECURRENT:
+        return tensor.dtype == torch.int64  # the batch sizes of a packed sequence
+    return operator not in _STRICT and (tensor.dim() == 0 or tensor.numel() == 0)
 
 
 def _call_on_cpu(func: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -217,6 +227,37 @@ def _gradients(func: Function, args: Args, kwargs: Kwargs, caller: str) -> Any:
     return results
 
 
+def _comparison(func: Function, args: Args, kwargs: Kwargs, caller: str) -> Any:
+    """`equal`, `allclose` and `isclose`.
+
+    Torch's own callers first move tensors whose devices differ. They see only the CPU here and
+    skip that move, so their calls are not checked.
+    """
+    result = func(*args, **kwargs)
+    place = _place_among(func if is_outsider(caller) else None, args, kwargs)
+    if isinstance(result, Tensor) and place is not None:
+        mark_if_new(result, place)
+    return result
+
+
+def _packing(func: Function, args: Args, kwargs: Kwargs, caller: str) -> Any:
+    """Packing a sequence, or padding it again. Its batch sizes or lengths stay on the CPU."""
+    data, counts = result = func(*args, **kwargs)
+    mark_if_new(data, place_of(_inputs(func, args, kwargs)[0]))
+    mark_if_new(counts, HOST)
+    return result
+
+
+def _index_select(func: Function, args: Args, kwargs: Kwargs, caller: str) -> Any:
+    """Packing sorts a batch by indices that it has moved to the batch's own device."""
+    result = func(*args, **kwargs)
+    is_sorting = caller == "torch.nn.utils.rnn"
+    place = place_of(args[0]) if is_sorting else _place_among(func, args, kwargs)
+    if place is not None:
+        mark_if_new(result, place)
+    return result
+
+
 def _getter(name: str) -> Any:
     return getattr(Tensor, name).__get__
 
@@ -230,6 +271,7 @@ _HANDLERS: dict[Any, Function] = {
     Tensor.pin_memory: moves.pin_memory,
     Tensor.is_pinned: moves.is_pinned,
     Tensor.record_stream: lambda *details: None,
+    Tensor.index_select: _index_select,
     Tensor.numpy: _numpy,
     Tensor.__array__: _numpy,
     Tensor.get_device: _query(lambda device: device.index),
@@ -238,6 +280,13 @@ _HANDLERS: dict[Any, Function] = {
     _getter("is_cpu"): _query(lambda device: False),
     torch.device: _device,
     torch.autograd.grad: _gradients,
+    **{
+        getattr(owner, name): _comparison
+        for owner in (torch, Tensor)
+        for name in ("equal", "allclose", "isclose")
+    },
+    private.Name("torch", "_pack_padded_sequence").get(): _packing,
+    private.Name("torch", "_pad_packed_sequence").get(): _packing,
     private.parse_to.get(): moves.parse_to,
 }
 _MODE = DeviceMode()

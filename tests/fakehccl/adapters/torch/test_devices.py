@@ -13,6 +13,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
@@ -67,11 +68,11 @@ def test_names_copies_and_queries(comm):
 
     generator = torch.Generator("cuda").manual_seed(1)
     assert isinstance(generator, torch.Generator)
-    assert torch.equal(torch.randn(8, 4, generator=generator, device=gpu), batch())
+    assert torch.equal(torch.randn(8, 4, generator=generator, device=gpu).cpu(), batch())
     torch.cuda.manual_seed(1)
     with torch.random.fork_rng(devices=[0]):
         torch.rand(1, device=gpu)
-    assert torch.equal(torch.randn(8, 4, device=gpu), batch())
+    assert torch.equal(torch.randn(8, 4, device=gpu).cpu(), batch())
 
     stream, start, end = torch.cuda.Stream(), torch.cuda.Event(True), torch.cuda.Event(True)
     with torch.cuda.stream(stream):
@@ -112,10 +113,53 @@ def test_other_spellings_of_an_operator_refuse_a_mix_too(comm):
     for operator in (
         *(lambda a, b: a // b, torch.multiply, torch.max, torch.kron, torch.linalg.matmul),
         *(nn.HuberLoss(), nn.CosineSimilarity(), lambda a, b: torch.vstack([a, b])),
+        *(torch.tensordot, torch.isclose, torch.Tensor.isclose),
     ):
         assert operator(host.cuda(), host.cuda()).is_cuda
         with pytest.raises(RuntimeError, match=MIXED):
             operator(host.cuda(), host)
+
+
+@pytest.mark.ranks(1, device="cuda")
+def test_comparisons_refuse_a_mix(comm):
+    host, scalar = torch.ones(2), torch.tensor(1.0)
+    for compare in (torch.equal, torch.allclose, torch.Tensor.equal, torch.Tensor.allclose):
+        assert compare(host.cuda(), host.cuda()) is True
+        with pytest.raises(RuntimeError, match=MIXED):
+            compare(host, host.cuda())
+    assert torch.allclose(host.cuda(), scalar)
+    with pytest.raises(RuntimeError, match=MIXED):
+        torch.equal(scalar.cuda(), scalar)
+
+    torch.testing.assert_close(host.cuda(), host.cuda())
+    torch.testing.assert_close(host.cuda(), host, check_device=False)
+    with pytest.raises(AssertionError, match="not close"):
+        torch.testing.assert_close(host.cuda(), 2 * host, check_device=False)
+    with pytest.raises(AssertionError, match="'device' do not match: cuda:0 != cpu"):
+        torch.testing.assert_close(host.cuda(), host)
+
+
+@pytest.mark.ranks(1, device="cuda")
+def test_recurrent_layers_refuse_a_mix(comm):
+    x, lengths = batch(), torch.tensor([3, 4])
+    for kind in (nn.LSTM, nn.GRU, nn.RNN, nn.LSTMCell, nn.GRUCell, nn.RNNCell):
+        layer, state = kind(4, 3).cuda(), torch.zeros(8 if "Cell" in kind.__name__ else 1, 3)
+        assert layer(x.cuda())[0].is_cuda
+        with pytest.raises(RuntimeError, match=MIXED):
+            layer(x)
+        with pytest.raises(RuntimeError, match=MIXED):
+            kind(4, 3)(x.cuda())
+        with pytest.raises(RuntimeError, match=MIXED):
+            layer(x.cuda(), (state, state) if "LSTM" in kind.__name__ else state)
+
+    layer, steps = nn.LSTM(4, 3).cuda(), x.view(4, 2, 4)
+    packed = pack_padded_sequence(steps.cuda(), lengths, enforce_sorted=False)
+    padded, found = pad_packed_sequence(layer(packed)[0])
+    assert padded.is_cuda
+    assert torch.equal(found, lengths)  # lengths and batch sizes stay on the CPU
+    assert torch.equal(packed.batch_sizes, torch.tensor([2, 2, 2, 1]))
+    with pytest.raises(RuntimeError, match=MIXED):
+        layer(pack_padded_sequence(steps, lengths, enforce_sorted=False))
 
 
 @pytest.mark.ranks(2, device="cuda")
@@ -218,10 +262,10 @@ def test_sync_batch_norm_is_that_of_the_whole_batch(comm, torch_distributed):
     own = whole.detach().split(rows)[comm.rank].cuda().requires_grad_()
     plain(whole).pow(3).sum().backward()
     ddp(own).pow(3).sum().backward()
-    torch.testing.assert_close(own.grad, whole.grad.split(rows)[comm.rank])
-    torch.testing.assert_close(3 * synced.weight.grad, plain.weight.grad)
-    torch.testing.assert_close(3 * synced.bias.grad, plain.bias.grad)
-    torch.testing.assert_close(synced.state_dict(), plain.state_dict())
+    torch.testing.assert_close(own.grad.cpu(), whole.grad.split(rows)[comm.rank])
+    torch.testing.assert_close(3 * synced.weight.grad.cpu(), plain.weight.grad)
+    torch.testing.assert_close(3 * synced.bias.grad.cpu(), plain.bias.grad)
+    torch.testing.assert_close(synced.state_dict(), plain.state_dict(), check_device=False)
 
 
 @pytest.mark.ranks(2)
