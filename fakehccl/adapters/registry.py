@@ -34,6 +34,8 @@ class Adapter(NamedTuple):
     """The pytest plugin then imports the hooks with the framework, to see who seeds it."""
     variables_module: str | None = None
     """Its `variables()` are those of the framework's own launcher. It must not import `package`."""
+    refusals_module: str | None = None
+    """Its `refusing_unserved()` is entered in the processes that a served program spawns."""
 
     def hooks(self) -> Hooks:
         hooks: Hooks = importlib.import_module(self.hooks_module).HOOKS
@@ -66,6 +68,7 @@ ADAPTERS = (
         ),
         stand_ins=("torch_npu",),
         has_generator=True,
+        refusals_module="fakehccl.adapters.torch.refusals",
     ),
     Adapter(
         "mindspore",

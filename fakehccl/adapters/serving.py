@@ -10,6 +10,7 @@ from contextlib import ExitStack, suppress
 from collectives._diagnostics.callsite import hide_packages
 from collectives.registry import current_world
 from fakehccl.adapters import hccl_test
+from fakehccl.adapters.children import guarding_children
 from fakehccl.adapters.imports import after_import, for_each_framework, quick_framework_imports
 from fakehccl.adapters.mpi4py_import import emulating_mpi4py
 from fakehccl.adapters.registry import ADAPTERS, Adapter, Host, hidden_packages, loaded
@@ -30,6 +31,7 @@ def serve_frameworks(host: Host, seed: int | None = None) -> ExitStack:
 
     with ExitStack() as stack:
         _set_variables(stack)
+        stack.enter_context(guarding_children(os.getpid()))
         served = stack.enter_context(ExitStack())
         stack.enter_context(hccl_test.importable())
         if getattr(current_world(), "name", "mpi") != "mpi":

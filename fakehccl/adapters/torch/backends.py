@@ -15,6 +15,7 @@ from collectives.adapters.torch import private
 from collectives.adapters.torch.registration import create_served, serve_every_backend
 from collectives.adapters.torch.store import open_store
 from fakehccl.adapters.registry import Host
+from fakehccl.adapters.torch.refusals import refusing_unserved
 from fakehccl.races.reporters import note_rendezvous
 
 __tracebackhide__ = True
@@ -30,6 +31,7 @@ def replacing_backends(host: Host) -> Iterator[None]:
         private.create_group.replaced(served.create_group),
         private.rendezvous.replaced(served.rendezvous),
         private.nccl_timeout.replaced(dist.default_pg_timeout),
+        refusing_unserved(),
     ):
         yield
 

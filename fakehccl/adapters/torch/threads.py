@@ -9,6 +9,7 @@ from typing import Any
 import torch.distributed as dist
 
 from collectives.errors import UnsupportedError
+from fakehccl.adapters.torch.refusals import refusing_rpc
 from fakehccl.runtime.world import World
 
 __tracebackhide__ = True
@@ -24,7 +25,8 @@ def refusing_groups() -> Iterator[None]:
     originals = {name: vars(c10d)[name] for name in ("rendezvous", "_process_group_name")}
     vars(c10d).update({name: _needing_a_process(found) for name, found in originals.items()})
     try:
-        yield
+        with refusing_rpc():
+            yield
     finally:
         vars(c10d).update(originals)
 
