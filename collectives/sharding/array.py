@@ -1,6 +1,7 @@
 """An array of which each rank holds one shard."""
 
 import copy
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NoReturn, TypeVar
@@ -242,6 +243,20 @@ class ShardedArray(Operators):
             "or call .to_global() on every rank for the whole"
         )
 
+    def __bool__(self) -> bool:
+        """The truth of the only element, as in numpy. It never communicates."""
+        check_one_element(self, self._shape)
+        if self._layout._summed_axes:
+            problem = "is a pending sum, of which this rank has only a term"
+        elif self._local is None or self._local.size == 0:
+            problem = f"has no element on rank {self._comm.rank}"
+        else:
+            return bool(self._local)
+        raise ValueError(
+            f"{self!r} {problem}, so its truth value is unknown here; test x.to_global() on every "
+            "rank, or write `x is not None` to ask whether there is an array"
+        )
+
     def __copy__(self) -> "ShardedArray":
         same = self._as(type(self))
         announce(Move(self, same))
@@ -326,6 +341,16 @@ def _sent_from(
         source = Layout(Mesh(1, ranks=[as_rank(root, "root", comm.size)]), [None] * len(shape))
     local = move(comm, whole if comm.rank == root else None, whole.dtype, shape, source, layout)
     return ShardedArray._adopt(comm, local, shape, layout, whole.dtype)
+
+
+def check_one_element(x: object, shape: tuple[int, ...]) -> None:
+    """Raise ValueError unless `x`, of this shape, can have a truth value."""
+    if (size := math.prod(shape)) != 1:
+        raise ValueError(
+            f"the truth value of {x!r} is ambiguous, as it has {size} elements; use "
+            "x.to_global().any() or .all(), or write `x is not None` to ask whether there is an "
+            "array"
+        )
 
 
 def check_communicator(comm: object) -> None:

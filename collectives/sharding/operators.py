@@ -1,6 +1,7 @@
 """Python's operators on sharded arrays and parameters. Each calls the kernel of that name."""
 
 import importlib
+from numbers import Number
 from typing import Any, NoReturn
 
 import numpy as np
@@ -26,7 +27,17 @@ class Operators:
     """Arithmetic, `@`, `.T` and basic indexing, each with no strategy.
 
     There are no comparisons: arrays are the keys of dicts of gradients, so `==` is identity.
+    Against a number that would always be False, so it raises, as `<` does.
     """
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, Number):
+            raise TypeError(
+                f"{self!r} cannot be compared with a number; compare x.to_global() on every rank"
+            )
+        return True if other is self else NotImplemented
+
+    __hash__ = object.__hash__
 
     def __add__(self, other: object) -> Any:
         return _call("add", self, other)

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 from collectives._calls.dtypes import as_dtype
 from collectives.communicator import Communicator
 from collectives.placeholder import Placeholder, derived_placeholder
-from collectives.sharding.array import ShardedArray, checked_shape, replicated
+from collectives.sharding.array import ShardedArray, check_one_element, checked_shape, replicated
 from collectives.sharding.errors import LayoutError, as_shape
 from collectives.sharding.events import announce
 from collectives.sharding.initializers import check_draw, draw_box
@@ -170,6 +170,12 @@ class Parameter(Operators):
 
     def __array__(self, *args: object, **kwargs: object) -> NoReturn:
         raise TypeError(f"Parameter {self.name!r} is not a numpy array; use .local or .to_global()")
+
+    def __bool__(self) -> bool:
+        check_one_element(self, self.shape)
+        if self._value is None:
+            return bool(self._draw((slice(0, 1),) * self.ndim))
+        return bool(self._value)
 
     def _refuse_update(self, other: object) -> NoReturn:
         raise TypeError(

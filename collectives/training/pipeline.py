@@ -146,7 +146,7 @@ class Pipeline:
         ...     w = Parameter(pipeline.comm, "w", [2.0, 3.0][pipeline.stage])
         ...     x, labels = np.ones(4), np.full(4, 5.0)
         ...     loss, gradients = pipeline.gradients(lambda x: x * w, squared_error, x, labels)
-        ...     return loss and loss.local.item(), gradients[w].local.item()
+        ...     return None if loss is None else loss.local.item(), gradients[w].local.item()
         >>> fakehccl.run(program, 2)
         [(None, 6.0), (1.0, 4.0)]
         """

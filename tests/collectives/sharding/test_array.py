@@ -5,8 +5,8 @@ import pytest
 from ml_dtypes import bfloat16
 
 import fakehccl
-from collectives import DeadlockError, MismatchError, Placeholder, Trace
-from collectives.sharding import Layout, LayoutError, Mesh, ShardedArray
+from collectives import DeadlockError, MismatchError, Placeholder, PlaceholderError, Trace
+from collectives.sharding import Layout, LayoutError, Mesh, Parameter, ShardedArray
 
 WHOLE = np.arange(50.0).reshape(5, 10)
 SQUARE = Mesh((2, 2), names=("x", "y"))
@@ -209,3 +209,48 @@ def test_replicas_of_longdouble_agree_whatever_their_padding_holds():
         return ShardedArray.from_local(comm, local, (4,), layout).to_global().tolist()
 
     assert fakehccl.run(program, 2) == [[0, 1, 2, 3]] * 2
+
+
+@pytest.mark.ranks(2)
+def test_truth_is_numpys_where_this_rank_knows_the_value(comm):
+    for whole in map(np.array, (0.0, -0.0, 2.0, np.nan, [0], [[3]])):
+        x = ShardedArray.from_global(comm, whole, Layout(Mesh(2), [None] * whole.ndim))
+        assert bool(x) is bool(Parameter(comm, "p", whole)) is bool(whole)
+    assert not Parameter(comm, "p", init="zeros", shape=(1,))
+    assert Parameter(comm, "p", init="ones", shape=())
+
+
+@pytest.mark.ranks(2)
+def test_truth_is_refused_elsewhere(comm):
+    many = ShardedArray.from_global(comm, np.ones((2, 1)), ROWS)  # one element on each rank
+    for x in (many, Parameter(comm, "p", init="ones", shape=(2,))):
+        with pytest.raises(ValueError, match=r"ambiguous, as it has 2 elements.*is not None"):
+            bool(x)
+    terms = ShardedArray.from_local(comm, 1 - 2 * comm.rank, (), Layout(Mesh(2), (), partial=0))
+    with pytest.raises(ValueError, match=r"pending sum.*x\.to_global\(\)"):
+        bool(terms)
+    for layout in (Layout(Mesh(2), (0,)), Layout(Mesh(1), (None,))):
+        x = ShardedArray.from_global(comm, [0], layout)
+        if comm.rank == 0:
+            assert not x
+        else:
+            with pytest.raises(ValueError, match="no element on rank 1"):
+                bool(x)
+
+
+def test_a_dry_run_invents_no_truth():
+    def program(comm):
+        terms = ShardedArray.from_local(comm, 1.0, (), Layout(Mesh(2), (), partial=0))
+        return bool(terms.redistribute(Layout(Mesh(2), ())))
+
+    with pytest.raises(PlaceholderError, match="has no values"):
+        fakehccl.dry_run(program, size=2, rank=0)
+
+
+@pytest.mark.ranks(1)
+def test_a_comparison_with_a_number_is_refused(comm):
+    x = ShardedArray.from_global(comm, 0.0, Layout(Mesh(1), ()))
+    for compare in (lambda: x == 0, lambda: x != 0.0, lambda: x == np.float32(0), lambda: x > 0):
+        with pytest.raises(TypeError, match=r"compared with a number|'>' not supported"):
+            compare()
+    assert [None, x + 0, x].index(x) == {x: 2}[x]

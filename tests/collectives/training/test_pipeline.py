@@ -34,7 +34,7 @@ def one_batch(world, stages, count, schedule, x=X, y=Y):
     loss, gradients = pipeline.gradients(
         lambda x: kernels.softmax(kernels.matmul(x, w)), mean_product, x, y
     )
-    return loss and loss.to_global(), gradients[w].to_global()
+    return None if loss is None else loss.to_global(), gradients[w].to_global()
 
 
 def unsharded_loss(weights):
