@@ -12,31 +12,30 @@ from __future__ import annotations
 
 import contextvars
 import ctypes
-import os
 import sys
 import threading
 from collections.abc import Callable
-from contextlib import suppress
 from types import FrameType
 
 import numpy as np
 
 from collectives._diagnostics.deadlock import Elsewhere
 from fakehccl.runtime.engines.base import Engine, Stopped, describe_frames
+from fakehccl.runtime.engines.wakeups import CoreChoice, Sleeper, allowed_cores
 from fakehccl.runtime.timeouts import SECONDS_TO_UNWIND
 
 __tracebackhide__ = True
 
 
 class ThreadEngine(Engine):
-    """Each thread sleeps on a lock of its own, which its predecessor releases."""
+    """Each thread sleeps until its predecessor wakes it."""
 
     def run(self, body: Callable[[int], None], advance: Callable[[], int | None]) -> None:
         self._body, self._advance = body, advance
         self._context = contextvars.copy_context()
         self._threads: dict[int, threading.Thread] = {}
-        self._locks: dict[int, threading.Lock] = {}
-        self._cores = os.sched_getaffinity(0) if sys.platform == "linux" else None
+        self._sleepers: dict[int, Sleeper] = {}
+        self._cores, self._choice = allowed_cores(), CoreChoice()
         self._errstate = np.geterr()  # a thread-local before numpy 2
         self._all_done = threading.Event()
         self._broken: BaseException | None = None
@@ -54,15 +53,16 @@ class ThreadEngine(Engine):
             self._all_done.set()
         elif rank == running:
             return False
-        elif rank in self._locks:
-            self._locks[rank].release()
+        elif rank in self._sleepers:
+            self._sleepers[rank].wake()
         else:
+            if running is not None:  # a start is a handshake, which is slow between two cores
+                self._sleepers[running].bind()
             self._start(rank)
         return True
 
     def _start(self, rank: int) -> None:
-        self._locks[rank] = threading.Lock()
-        self._locks[rank].acquire()
+        self._sleepers[rank] = Sleeper(self._choice)
         thread = threading.Thread(
             target=self._context.copy().run,
             args=(self._main, rank),
@@ -80,7 +80,7 @@ class ThreadEngine(Engine):
 
     def _main(self, rank: int) -> None:
         try:
-            self._set_scheduling()
+            self._sleepers[rank].attach(self._cores)
             np.seterr(**self._errstate)
             self._body(rank)
             if not self.is_stopping:
@@ -90,22 +90,12 @@ class ThreadEngine(Engine):
         except BaseException as error:  # an interrupt, which ends the whole run
             self._broken = error
             self._all_done.set()
-
-    def _set_scheduling(self) -> None:
-        """Undo the affinity that a new thread inherits from the rank that started it.
-
-        Under `SCHED_BATCH`, a woken thread does not preempt its predecessor only to wait for the
-        GIL, which on a busy machine would triple the context switches.
-        """
-        if self._cores is not None:
-            with suppress(OSError):
-                os.sched_setaffinity(0, self._cores)
-                if os.sched_getscheduler(0) == os.SCHED_OTHER:
-                    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+        finally:
+            self._sleepers[rank].detach()
 
     def suspend(self, task: int) -> None:
         if not self.is_stopping and self._pass_on(task):
-            self._locks[task].acquire()
+            self._sleepers[task].sleep()
         if self.is_stopping:
             raise Stopped
 
@@ -127,8 +117,7 @@ class ThreadEngine(Engine):
 
     def _unwind(self, rank: int) -> None:
         thread = self._threads[rank]
-        if self._locks[rank].locked():
-            self._locks[rank].release()
+        self._sleepers[rank].interrupt()
         thread.join(SECONDS_TO_UNWIND / 10)
         if thread.is_alive():  # it is not in a call, so it must be interrupted
             ident = ctypes.c_ulong(thread.ident or 0)

@@ -115,12 +115,12 @@ def test_switching_threads_leaves_each_rank_its_own_affinity():
         if comm.rank == 1:
             os.sched_setaffinity(0, [max(cores)])
         seen = []
-        for _ in range(3):
+        for _ in range(30):  # enough for both ways of waking a thread to be tried
             comm.barrier()
             seen.append(os.sched_getaffinity(0))
         return seen
 
-    assert fakehccl.run(program, 3) == [[cores] * 3, [{max(cores)}] * 3, [cores] * 3]
+    assert fakehccl.run(program, 3) == [[cores] * 30, [{max(cores)}] * 30, [cores] * 30]
     assert (os.sched_getaffinity(0), os.sched_getscheduler(0)) == (cores, policy)
 
 
