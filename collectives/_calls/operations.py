@@ -154,12 +154,13 @@ def group(dispatcher: Dispatcher, ranks: object) -> Dispatcher:
 
 def split(dispatcher: Dispatcher, color: object, key: object) -> Dispatcher | None:
     with dispatcher.checking("split") as site:
-        checked = None if color is None else _as_int64(color, "color"), _as_int64(key, "key")
+        color = None if color is None else _as_int64(color, "color")
+        key = _as_int64(key, "key")
         call = dispatcher.bare_call("split", site)
         dispatcher.require_peers(call, "; comm.group(ranks) does not")
         event = dispatcher.announce(call)
     with timed(event):
-        backend = dispatcher.backend.split(call, *checked)
+        backend = dispatcher.backend.split(call, color, key)
         return None if backend is None else dispatcher.child(backend, event)
 
 

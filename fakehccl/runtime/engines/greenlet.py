@@ -4,9 +4,12 @@ A greenlet that waits keeps only the used part of its stack, and a switch needs 
 That is what lets one process hold far more ranks than it could have threads. The price is that the
 ranks share thread-locals, and that a debugger cannot step over a call.
 
-A rank switches straight to the next, but only the hub, which is the greenlet that called `run`,
-starts one. A greenlet's stack starts on top of the one that started it, so a long chain of starts
-would overflow the C stack. A switch to a greenlet that has ended arrives at the hub too.
+A rank switches straight to the next, but only one more greenlet, the hub, starts a rank. A
+greenlet's stack starts on top of the one that started it, so a long chain of starts would overflow
+the C stack. A switch to a greenlet that has ended arrives at the hub too.
+
+The hub is not the caller of `run`: a switch to a thread's main greenlet saves a slightly shorter
+stack, whose memory no later switch could reuse. That would waste a tenth of a rank's memory.
 """
 
 from __future__ import annotations
@@ -27,7 +30,11 @@ __tracebackhide__ = True
 
 class GreenletEngine(Engine):
     def run(self, body: Callable[[int], None], advance: Callable[[], int | None]) -> None:
-        self._hub, self._advance = getcurrent(), advance
+        self._hub, self._advance = greenlet(self._start_ranks), advance
+        self._hub.gr_context = contextvars.copy_context()
+        self._hub.switch(body, advance)
+
+    def _start_ranks(self, body: Callable[[int], None], advance: Callable[[], int | None]) -> None:
         self._greenlets: dict[int, greenlet] = {}
         greenlets, context = self._greenlets, contextvars.copy_context()
 
