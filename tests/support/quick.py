@@ -28,8 +28,9 @@ class Quick:
         self._is_in_a_test = False
         sys.addaudithook(self._refuse_processes)
 
-    def _refuse_processes(self, event, _):
-        if event in _STARTS and self._is_in_a_test:
+    def _refuse_processes(self, event, arguments):
+        # On a new machine, matplotlib's first import lists the fonts.
+        if event in _STARTS and self._is_in_a_test and arguments[:1] != ("fc-list",):
             pytest.fail("this test starts a process; add @pytest.mark.starts_processes")
 
     def pytest_collection_modifyitems(self, config, items):
