@@ -12,9 +12,11 @@ from __future__ import annotations
 
 import contextvars
 import ctypes
+import gc
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import FrameType
 
 import numpy as np
@@ -25,6 +27,9 @@ from fakehccl.runtime.engines.wakeups import CoreChoice, Sleeper, allowed_cores
 from fakehccl.runtime.timeouts import SECONDS_TO_UNWIND
 
 __tracebackhide__ = True
+
+# A signal that comes just as a thread begins to wait is handled only when that wait ends.
+_SECONDS_BETWEEN_SIGNAL_CHECKS = 0.2
 
 
 class ThreadEngine(Engine):
@@ -39,16 +44,28 @@ class ThreadEngine(Engine):
         self._errstate = np.geterr()  # a thread-local before numpy 2
         self._all_done = threading.Event()
         self._broken: BaseException | None = None
-        self._pass_on()
-        self._all_done.wait()
+        self._switching = threading.Lock()
+        try:
+            self._pass_on()
+            while not self._all_done.wait(_SECONDS_BETWEEN_SIGNAL_CHECKS):
+                pass
+        except BaseException:
+            # The caller will swap the ranks' state to unwind them, so a swap under way must end.
+            self.is_stopping = True
+            if self._switching.acquire(timeout=SECONDS_TO_UNWIND):
+                self._switching.release()
+            raise
         if self._broken is not None:
             raise self._broken
         for thread in self._threads.values():
             thread.join()
 
     def _pass_on(self, running: int | None = None) -> bool:
-        """Wake whoever is next. False if that is the rank already running."""
-        rank = self._advance()
+        """Wake whoever is next. False if that is the rank already running, or the run stops."""
+        with self._switching:
+            if self.is_stopping:
+                return False
+            rank = self._advance()
         if rank is None:
             self._all_done.set()
         elif rank == running:
@@ -83,8 +100,7 @@ class ThreadEngine(Engine):
             self._sleepers[rank].attach(self._cores)
             np.seterr(**self._errstate)
             self._body(rank)
-            if not self.is_stopping:
-                self._pass_on()
+            self._pass_on()
         except Stopped:
             pass
         except BaseException as error:  # an interrupt, which ends the whole run
@@ -94,7 +110,7 @@ class ThreadEngine(Engine):
             self._sleepers[rank].detach()
 
     def suspend(self, task: int) -> None:
-        if not self.is_stopping and self._pass_on(task):
+        if self._pass_on(task):
             self._sleepers[task].sleep()
         if self.is_stopping:
             raise Stopped
@@ -103,10 +119,12 @@ class ThreadEngine(Engine):
         return self._threads[task].ident == threading.get_ident()
 
     def locate(self, ranks: set[int], running: int | None) -> dict[int, Elsewhere]:
-        return describe_frames(self._frames(), ranks, running)
+        with _without_collection():
+            return describe_frames(self._frames(), ranks, running)
 
     def unwind(self, running: int | None, switch_to: Callable[[int], None]) -> None:
-        for rank in sorted(self._frames(), key=lambda rank: (rank != running, rank)):
+        alive = [rank for rank, thread in list(self._threads.items()) if thread.is_alive()]
+        for rank in sorted(alive, key=lambda rank: (rank != running, rank)):
             switch_to(rank)
             self._unwind(rank)
 
@@ -123,3 +141,19 @@ class ThreadEngine(Engine):
             ident = ctypes.c_ulong(thread.ident or 0)
             ctypes.pythonapi.PyThreadState_SetAsyncExc(ident, ctypes.py_object(Stopped))
             thread.join(SECONDS_TO_UNWIND)
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """For reading a running thread's frames.
+
+    Python 3.11 may collect garbage while it makes a frame object. If that releases the GIL, the
+    thread can leave the frame, and the interpreter crashes.
+    """
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
