@@ -201,6 +201,31 @@ def _compared_devices(arguments: Arguments) -> None:
     arguments["actual"], arguments["expected"] = (tensor.cpu() for tensor in tensors)
 
 
+def _moving_packed(method: str) -> AbstractContextManager[None]:
+    """`PackedSequence.cpu` and `.to` see data that is on the CPU already, and would not move it."""
+    name = Name("torch.nn.utils.rnn", f"PackedSequence.{method}")
+    real = name.get()
+
+    def to_host(*args: Any, **kwargs: Any) -> Any:
+        packed = real(*args, **kwargs)
+        return type(packed)(*(None if part is None else part.cpu() for part in packed))
+
+    def choose(frame: FrameType, args: tuple[Any, ...], kwargs: Arguments) -> Function | None:
+        named = kwargs.get("device", args[1] if len(args) > 1 else None)
+        device = "cpu" if method == "cpu" else named
+        is_to_host = moves.is_cpu(device) and moves.target_of(device, module_of(frame)) == HOST
+        return to_host if is_to_host else None
+
+    return standing_in(name, choose)
+
+
+def _packed_to_cuda(
+    packed: Any, device: object = None, non_blocking: bool = False, **kwargs: Any
+) -> Any:
+    """`PackedSequence.cuda`, which would take a device that it is given for the CPU."""
+    return packed.to("cuda" if device is None else device, **kwargs)
+
+
 def _is_served(device: object) -> bool:
     return (named := parse(device)) is not None and pretence.has(named[0] or "")
 
@@ -304,6 +329,8 @@ def translating_devices() -> Iterator[None]:
             Name("torch.testing._comparison", "TensorLikePair._equalize_attributes"),
             _compared_devices,
         ),
+        *map(_moving_packed, ("cpu", "to")),
+        Name("torch.nn.utils.rnn", "PackedSequence.cuda").replaced(_packed_to_cuda),
         _asking_of_the_cpu("is_autocast_enabled", "is_autocast_enabled"),
         _asking_of_the_cpu("get_autocast_dtype", "get_autocast_dtype"),
         _asking_of_the_cpu("get_autocast_gpu_dtype", "get_autocast_dtype"),

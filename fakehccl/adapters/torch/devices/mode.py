@@ -129,6 +129,8 @@ def _place_among(func: Any, args: Args, kwargs: Kwargs) -> Place:
 def _may_stay_on_host(operator: str, tensor: Tensor) -> bool:
     if operator in _RECURRENT:
         return tensor.dtype == torch.int64  # the batch sizes of a packed sequence
+    if operator == "tensordot":
+        return tensor.dtype == torch.int64  # its `dims`: a device multiplies no integers
     return operator not in _STRICT and (tensor.dim() == 0 or tensor.numel() == 0)
 
 

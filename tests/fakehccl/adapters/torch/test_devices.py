@@ -118,6 +118,7 @@ def test_other_spellings_of_an_operator_refuse_a_mix_too(comm):
         assert operator(host.cuda(), host.cuda()).is_cuda
         with pytest.raises(RuntimeError, match=MIXED):
             operator(host.cuda(), host)
+    assert torch.tensordot(host.cuda(), host.cuda(), dims=torch.tensor(1)).is_cuda
 
 
 @pytest.mark.ranks(1, device="cuda")
@@ -158,6 +159,12 @@ def test_recurrent_layers_refuse_a_mix(comm):
     assert padded.is_cuda
     assert torch.equal(found, lengths)  # lengths and batch sizes stay on the CPU
     assert torch.equal(packed.batch_sizes, torch.tensor([2, 2, 2, 1]))
+    for moved in (packed.cpu(), packed.to("cpu")):
+        assert moved.data.is_cpu
+        nn.LSTM(4, 3)(moved)
+        with pytest.raises(RuntimeError, match=MIXED):
+            layer(moved)
+        assert layer(moved.cuda(0))[0].data.is_cuda
     with pytest.raises(RuntimeError, match=MIXED):
         layer(pack_padded_sequence(steps, lengths, enforce_sorted=False))
 
