@@ -11,11 +11,13 @@ may have set them before the test, and Open MPI gives `TAG_UB` to no other commu
 
 from __future__ import annotations
 
+import inspect
 import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, wraps
 from importlib import import_module
+from numbers import Integral
 from typing import Any
 
 import pytest
@@ -28,7 +30,8 @@ from fakehccl.adapters.mpi4py.patching import BoundMethods, calling, replacing
 
 __tracebackhide__ = True
 
-_UNCHANGED = re.compile(r"^_|send|recv|probe|buffer|attr|name|errhandler|et_info|rank|abort|free")
+_UNCHANGED = re.compile(r"^_|buffer|attr|name|errhandler|et_info|rank|abort|free")
+_MESSAGES = re.compile("send|recv|probe")
 _PROPERTIES = ("size", "group", "handle")
 _CONSTRUCTORS = {
     "Win": ("Create", "Allocate", "Allocate_shared", "Create_dynamic"),
@@ -46,7 +49,9 @@ class _Redirection:
         forwarding.read_classes(mpi)  # a test may call fakehccl.run, which needs the real methods
         self.attributes: dict[type, dict[str, Any]] = {
             kind: {
-                name: self._redirect(method, sends_objects=name.islower())
+                name: self._check_peers(method)
+                if _MESSAGES.search(name.lower())
+                else self._redirect(method, sends_objects=name.islower())
                 for name, method in vars(kind).items()
                 if callable(method) and not _UNCHANGED.search(name.lower())
             }
@@ -80,6 +85,22 @@ class _Redirection:
             return function(*map(self._swap, args), **named)
 
         return redirected
+
+    def _check_peers(self, function: Callable[..., Any]) -> Any:
+        """The real communicator would take an idle process as a peer, and a later test suffer."""
+        parameters = enumerate(inspect.signature(function).parameters)
+        peers = [(index, name) for index, name in parameters if name in ("dest", "source")]
+
+        @wraps(function)
+        def checked(*args: Any, **kwargs: Any) -> Any:
+            if self.target is not None and args[:1] == (self._mpi.COMM_WORLD,):
+                for index, name in peers:
+                    peer = args[index] if index < len(args) else kwargs.get(name, 0)
+                    if isinstance(peer, Integral) and int(peer) >= self.target.size:
+                        raise self._mpi.Exception(self._mpi.ERR_RANK)
+            return function(*args, **kwargs)
+
+        return checked
 
     def _swap(self, value: Any) -> Any:
         mpi, target = self._mpi, self.target

@@ -13,6 +13,7 @@ import pytest
 
 from collectives import Communicator, init
 from collectives._calls import access
+from collectives._diagnostics.deadlock import Failed, leak_error
 from collectives.registry import current_world, set_process_world
 from fakehccl.adapters.mpi4py import session
 from fakehccl.adapters.mpi4py.comms.state import CommState
@@ -38,6 +39,7 @@ def new_world(owner: session.Session) -> Iterator[None]:
         patch.setattr(owner, "outer_world", current_world())
         with set_process_world(world):
             yield
+    owner.ask("extend", _check_for_leaks)
 
 
 def _prepare_channel(service: MpiService, rank: int) -> None:
@@ -48,3 +50,14 @@ def _prepare_channel(service: MpiService, rank: int) -> None:
         channel = parent.forming[members] = Channel(members, is_world=True)
         for member in service.ranks:
             member.join(channel, member.index)
+
+
+def _check_for_leaks(service: MpiService, rank: int) -> None:
+    """Runs beside the service. Raises for the calls on the test's world that were not waited on."""
+    member = service.ranks[rank]
+    posts = [post for post in member._unwaited if post.channel.is_world]
+    if leaked := [post for post in posts if post.channel is not member._world]:
+        error = leak_error(rank, [post.call for post in leaked])
+        for channel in dict.fromkeys(post.channel for post in leaked):
+            member.leave(channel, rank, Failed.of(rank, error))
+        raise error

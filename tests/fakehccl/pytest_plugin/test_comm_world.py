@@ -17,6 +17,9 @@ BREAKS_ITS_WORLD = """
             to_mpi4py(comm)
         comm.all_reduce(np.zeros(comm.rank + 1))
 
+    def test_leak():
+        collectives.init().iall_reduce(np.ones(1))
+
     def test_next():
         comm = collectives.init()
         assert comm.all_reduce(1) == to_mpi4py(comm).allreduce(1) == 2
@@ -47,7 +50,7 @@ def test_comm_world_has_only_the_ranks_of_a_ranks_test(project):
     run = project.copy_suite("comm_world").run("--with-mpi", processes=3)
     assert run.outcomes.pop("test_fails[2ranks]") == "failed", run.output
     assert "assert 2 == 3" in run.cases.pop("test_fails[2ranks]").message
-    assert list(run.outcomes.values()) == ["passed"] * 7, run.output
+    assert list(run.outcomes.values()) == ["passed"] * 8, run.output
 
 
 @pytest.mark.parametrize(
@@ -57,5 +60,6 @@ def test_comm_world_has_only_the_ranks_of_a_ranks_test(project):
 def test_an_error_in_a_test_marked_mpi_does_not_reach_the_next(project, option, processes):
     project.write("test_it.py", BREAKS_ITS_WORLD)
     run = project.run(option, "--fakehccl-waive=buffers", processes=processes)
-    assert list(run.outcomes.values()) == ["failed"] + ["passed"] * 5, run.output
+    assert list(run.outcomes.values()) == ["failed"] * 2 + ["passed"] * 5, run.output
+    assert "never waited on" in run.cases["test_leak"].message
     assert "call 1 on the world group (2 ranks)" in run.cases["test_mismatch"].message

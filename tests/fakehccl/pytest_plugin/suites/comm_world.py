@@ -43,6 +43,15 @@ def test_message_to_a_fixtures_receive(comm, posted):
 
 
 @pytest.mark.ranks(2)
+def test_an_idle_process_is_no_peer():
+    world = MPI.COMM_WORLD
+    for call in (lambda: world.send("stray", 2), lambda: COPY.recv(source=2)):
+        with pytest.raises(MPI.Exception) as raised:
+            call()
+        assert raised.value.Get_error_class() == MPI.ERR_RANK
+
+
+@pytest.mark.ranks(2)
 def test_window_and_file(comm, tmp_path):
     window = MPI.Win.Allocate(8, comm=MPI.COMM_WORLD)
     file = MPI.File.Open(MPI.COMM_WORLD, str(tmp_path / "out"), MPI.MODE_CREATE | MPI.MODE_WRONLY)
