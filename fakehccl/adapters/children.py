@@ -37,7 +37,7 @@ def guarding_children(served_pid: int) -> Iterator[None]:
     def patch(name: str) -> None:
         spawn: Any = sys.modules[name]
         real = spawn.get_preparation_data
-        spawn.get_preparation_data = lambda name: {**real(name), "fakehccl": _ChildGuard()}
+        spawn.get_preparation_data = lambda name: _with_guard(real(name))
         stack.callback(setattr, spawn, "get_preparation_data", real)
 
     outer, _served_pid = _served_pid, served_pid
@@ -49,9 +49,21 @@ def guarding_children(served_pid: int) -> Iterator[None]:
         _served_pid = outer
 
 
-class _ChildGuard:
+class _CalledOnLoad:
+    """Unpickling this calls the function."""
+
+    def __init__(self, function: Callable[..., object], *args: object) -> None:
+        self._call = function, args
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return _guard_this_process, (_served_pid,)
+        return self._call
+
+
+def _with_guard(data: dict[str, Any]) -> dict[str, Any]:
+    # multiprocessing sets the path only after unpickling, and we may not be importable without it.
+    child_sys = _CalledOnLoad(importlib.import_module, "sys")
+    set_path = _CalledOnLoad(setattr, child_sys, "path", data["sys_path"])
+    return {**data, "fakehccl": (set_path, _CalledOnLoad(_guard_this_process, _served_pid))}
 
 
 def _guard_this_process(served_pid: int) -> None:

@@ -63,7 +63,8 @@ def _only_in_ranks(function: Callable[..., Any]) -> Callable[..., Any]:
             raise UnsupportedError(
                 "init_process_group and new_group are not served in a process that the program "
                 "has started itself, as with multiprocessing.Process or a pool; start the ranks "
-                "with torch.multiprocessing.spawn, or with `fakehccl run -n N`"
+                "with torch.multiprocessing.spawn, called in the script's own process, or with "
+                "`fakehccl run -n N`. For dcp.async_save, use AsyncCheckpointerType.THREAD"
             )
         return function(*args, **kwargs)
 
