@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
+import signal
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from torch.multiprocessing.spawn import ProcessContext
@@ -14,9 +16,44 @@ from fakehccl.adapters.registry import Host, Spawned
 __tracebackhide__ = True
 
 
+class _RankProcess:
+    """What callers such as Lightning use of a `multiprocessing.Process`."""
+
+    def __init__(self, pid: int, spawned: Spawned) -> None:
+        self.pid, self._spawned = pid, spawned
+
+    def is_alive(self) -> bool:
+        # The launcher is not asked, since a signal's handler may call this during `join`.
+        try:
+            os.kill(self.pid, 0)
+        except ProcessLookupError:
+            return False
+        return True
+
+    def join(self, timeout: float | None = None) -> None:
+        """The ranks end together."""
+        self._spawned.join(timeout)
+
+    @property
+    def exitcode(self) -> int | None:
+        """A rank that fails ends the script, so no other status is seen."""
+        return 0 if self._spawned.join(0) else None
+
+    def terminate(self) -> None:
+        self._send(signal.SIGTERM)
+
+    def kill(self) -> None:
+        self._send(signal.SIGKILL)
+
+    def _send(self, number: int) -> None:
+        with suppress(ProcessLookupError):
+            os.kill(self.pid, number)
+
+
 class _Ranks(ProcessContext):
     def __init__(self, spawned: Spawned) -> None:
         self._spawned = spawned
+        self.processes = [_RankProcess(pid, spawned) for pid in spawned.pids]
 
     def pids(self) -> list[int]:
         return list(self._spawned.pids)

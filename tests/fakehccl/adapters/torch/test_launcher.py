@@ -151,8 +151,10 @@ def test_forked_ranks_inherit_closures_and_run_beside_the_script(script):
 
             context = mp.start_processes(work, nprocs=2, join=False, start_method="fork")
             assert len(context.pids()) == 2 and not context.join(0.1)
+            assert [(p.is_alive(), p.exitcode) for p in context.processes] == [(True, None)] * 2
             queue.put(1), queue.put(2)
             assert context.join()
+            assert [(p.is_alive(), p.exitcode) for p in context.processes] == [(False, 0)] * 2
 
         main(10)
     """)

@@ -45,3 +45,13 @@ def test_a_library_runs_as_under_torchrun(tmp_path, command, libraries):
     for name, found in emulated.items():
         assert found["is_main"] == name.endswith(" 0")
         assert found == gloo[name] | {"values": pytest.approx(gloo[name]["values"], rel=1e-6)}
+
+
+@pytest.mark.parametrize("strategy", ["ddp_spawn", "ddp_fork"])
+def test_lightning_may_start_its_own_ranks(tmp_path, strategy):
+    argv = [*RUN, SCRIPTS / "with_lightning_spawn.py", strategy]
+    done = run_to_end(list(map(str, argv)), cwd=tmp_path, env=os.environ | OFFLINE, timeout=280)
+    assert done.returncode == 0, done.stderr
+    assert "backend 'gloo' is served on emulated ranks" in done.stderr
+    # Each of the two steps goes half of the way to the mean of all four values.
+    assert float(done.stdout.splitlines()[-1]) == 0.75 * 4
