@@ -300,6 +300,7 @@ class RankJob:
 
     def _leave_all(self, failure: Failed, own_reason: Reason) -> None:
         settled = {name: channel.abandon(own_reason) for name, channel in self.channels.items()}
+        self.unwaited.clear()  # a rank that has failed is not also blamed for a leak
         self.mailbox.send(messages.Lost(failure, settled), *self.mailbox.others)
         self.store_client.fail_all(own_reason)
         self._store_server.hear_failure(failure)
