@@ -129,12 +129,11 @@ def whole_group(size: int, rounds: int) -> Figure:
 
 
 def measure(small: bool) -> list[Figure]:
-    rounds = 1 if small else 7
     return [
         *(at_scale(64, 512, 1) if small else at_scale(1024, 262_144, 15)),
         whole_group(256, 1) if small else whole_group(16_384, 3),
-        against_numpy(rounds),
-        *against_torch(rounds),
+        against_numpy(1 if small else 7),
+        *against_torch(1 if small else 31),
     ]
 
 
