@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from fakehccl.adapters.imports import after_import
+from fakehccl.adapters.imports import when_imported
 from fakehccl.adapters.registry import ADAPTERS
 
 __tracebackhide__ = True
@@ -43,7 +43,7 @@ def guarding_children(served_pid: int) -> Iterator[None]:
     outer, _served_pid = _served_pid, served_pid
     try:
         with ExitStack() as stack:
-            _when_imported(stack, "multiprocessing.spawn", patch)
+            when_imported(stack, ["multiprocessing.spawn"], patch)
             yield
     finally:
         _served_pid = outer
@@ -76,12 +76,4 @@ def _guard_this_process(served_pid: int) -> None:
 
     atexit.register((stack := ExitStack()).close)
     stack.enter_context(guarding_children(served_pid))
-    for package in modules:
-        _when_imported(stack, package, refuse)
-
-
-def _when_imported(stack: ExitStack, name: str, callback: Callable[[str], object]) -> None:
-    if name in sys.modules:
-        callback(name)
-    else:
-        stack.enter_context(after_import([name], callback))
+    when_imported(stack, modules, refuse)

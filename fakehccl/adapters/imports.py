@@ -7,8 +7,8 @@ import functools
 import gc
 import importlib.util
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from importlib.machinery import ModuleSpec
 from types import FrameType, ModuleType
 from typing import Any
@@ -40,6 +40,17 @@ def after_import(
 ) -> AbstractContextManager[None]:
     """Within this block, call back with the name of each of these modules once it has loaded."""
     return _first_in_line(_AfterImport(names, callback))
+
+
+def when_imported(
+    stack: ExitStack, names: Collection[str], callback: Callable[[str], object]
+) -> None:
+    """Call back for the modules that are loaded, and for each that loads until `stack` closes."""
+    present = [name for name in names if name in sys.modules]
+    if awaited := set(names).difference(present):
+        stack.enter_context(after_import(awaited, callback))
+    for name in present:
+        callback(name)
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
-from fakehccl.adapters.imports import after_import
+from fakehccl.adapters.imports import when_imported
 from fakehccl.races import aliases, commands, files, forks, hdf5, reporters, sockets, stores
 from fakehccl.races.accesses import Kind
 from fakehccl.races.history import History
@@ -132,10 +132,7 @@ class _Installer:
         with self._lock:
             self._users += 1
             if self._users == 1:
-                awaited = [name for name in _STAND_INS if name not in sys.modules]
-                self._undo.enter_context(after_import(awaited, self._patch))
-                for name in _STAND_INS.keys() - awaited:
-                    self._patch(name)
+                when_imported(self._undo, _STAND_INS, self._patch)
                 self.rebind(aliases.in_modules())
 
     def __exit__(self, *details: object) -> None:

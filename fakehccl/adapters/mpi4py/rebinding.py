@@ -22,7 +22,7 @@ from types import CellType, FunctionType, ModuleType
 from typing import Any
 
 from collectives._diagnostics.callsite import Site
-from fakehccl.adapters.imports import after_import
+from fakehccl.adapters.imports import when_imported
 from fakehccl.adapters.mpi4py import forwarding, session, settings
 from fakehccl.adapters.mpi4py.data import pickling
 from fakehccl.adapters.mpi4py.errors import refusing
@@ -153,10 +153,7 @@ def using_stand_in() -> Iterator[None]:
     settings.read_variables()
     pickling.read_variables()
     with ExitStack() as undo:
-        if "h5py" in sys.modules:
-            _refuse_parallel_h5py(undo)
-        else:
-            undo.enter_context(after_import(["h5py"], lambda name: _refuse_parallel_h5py(undo)))
+        when_imported(undo, ["h5py"], lambda name: _refuse_parallel_h5py(undo))
         try:
             yield
         finally:

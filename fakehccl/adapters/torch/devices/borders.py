@@ -22,7 +22,7 @@ from torch.compiler import is_dynamo_compiling
 from collectives.adapters.torch import machine, private
 from collectives.adapters.torch.group import ProcessGroup
 from collectives.adapters.torch.private import Name
-from fakehccl.adapters.imports import after_import
+from fakehccl.adapters.imports import when_imported
 from fakehccl.adapters.torch.devices import moves, queries
 from fakehccl.adapters.torch.devices.callers import Function, is_outsider, module_of, standing_in
 from fakehccl.adapters.torch.devices.places import HOST, mark_storage, name_of, place_of
@@ -356,8 +356,6 @@ def translating_devices() -> Iterator[None]:
 
         for each in patches:
             stack.enter_context(each)
-        for module in _LATE.keys() & sys.modules.keys():
-            patch(module)
-        stack.enter_context(after_import(_LATE.keys() - sys.modules.keys(), patch))
+        when_imported(stack, _LATE, patch)
         warnings.filterwarnings("ignore", "'pin_memory' argument is set as true but no accelerator")
         yield

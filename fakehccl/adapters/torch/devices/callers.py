@@ -15,7 +15,7 @@ from torch.compiler import is_dynamo_compiling
 
 from collectives.adapters.torch import private
 from collectives.adapters.torch.private import Name
-from fakehccl.adapters.imports import after_import
+from fakehccl.adapters.imports import when_imported
 
 __tracebackhide__ = True
 
@@ -109,8 +109,5 @@ def keeping_methods_compilable() -> Iterator[None]:
         stack.enter_context(name.replaced(with_replaced))
 
     with ExitStack() as stack:
-        if name.is_imported:
-            extend_list(name.module)
-        else:
-            stack.enter_context(after_import([name.module], extend_list))
+        when_imported(stack, [name.module], extend_list)
         yield
