@@ -7,7 +7,7 @@ import registers a backend.
 import functools
 import importlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
@@ -19,32 +19,40 @@ from fakehccl.adapters.children import is_unserved_child
 __tracebackhide__ = True
 
 
-@contextmanager
-def refusing_unserved() -> Iterator[None]:
+def refusing_unserved() -> AbstractContextManager[None]:
     """Refuse `init_rpc`, and any group in a process that is not one of our ranks."""
+    return guarding_groups(("rendezvous", "_new_process_group_helper"), _require_rank)
+
+
+@contextmanager
+def guarding_groups(names: tuple[str, ...], check: Callable[..., None]) -> Iterator[None]:
+    """Refuse `init_rpc`, and give `check` the positional arguments of these functions of c10d.
+
+    Torch looks all of them up at each call, so it does not matter how the program has imported
+    `init_process_group` or `init_rpc`.
+    """
     if not dist.is_available():
         yield
         return
     c10d = vars(importlib.import_module("torch.distributed.distributed_c10d"))
-    meet, create = c10d["rendezvous"], c10d["_new_process_group_helper"]
-    c10d.update(rendezvous=_only_in_ranks(meet), _new_process_group_helper=_only_in_ranks(create))
-    try:
-        with refusing_rpc():
-            yield
-    finally:
-        c10d.update(rendezvous=meet, _new_process_group_helper=create)
-
-
-@contextmanager
-def refusing_rpc() -> Iterator[None]:
-    """Refuse `init_rpc`, whatever name it was imported under, before it opens its store."""
     rpc = vars(importlib.import_module("torch.distributed.rpc"))
-    real = rpc.get("dist")
+    originals, rpc_dist = {name: c10d[name] for name in names}, rpc.get("dist")
+    c10d.update({name: _checked(function, check) for name, function in originals.items()})
     rpc["dist"] = SimpleNamespace(rendezvous=_refuse_rpc, _create_store_from_options=_refuse_rpc)
     try:
         yield
     finally:
-        rpc["dist"] = real
+        rpc["dist"] = rpc_dist
+        c10d.update(originals)
+
+
+def _checked(function: Callable[..., Any], check: Callable[..., None]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        check(*args)
+        return function(*args, **kwargs)
+
+    return checked
 
 
 def _refuse_rpc(*args: object, **kwargs: object) -> NoReturn:
@@ -55,17 +63,12 @@ def _refuse_rpc(*args: object, **kwargs: object) -> NoReturn:
     )
 
 
-def _only_in_ranks(function: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(function)
-    def guarded(*args: Any, **kwargs: Any) -> Any:
-        is_fake = args[3:4] == ("fake",)  # the backend: torch's own stand-in connects to nothing
-        if is_unserved_child() and not is_fake:
-            raise UnsupportedError(
-                "init_process_group and new_group are not served in a process that the program "
-                "has started itself, as with multiprocessing.Process or a pool; start the ranks "
-                "with torch.multiprocessing.spawn, called in the script's own process, or with "
-                "`fakehccl run -n N`. For dcp.async_save, use AsyncCheckpointerType.THREAD"
-            )
-        return function(*args, **kwargs)
-
-    return guarded
+def _require_rank(*args: object) -> None:
+    is_fake = args[3:4] == ("fake",)  # the backend: torch's own stand-in connects to nothing
+    if is_unserved_child() and not is_fake:
+        raise UnsupportedError(
+            "init_process_group and new_group are not served in a process that the program "
+            "has started itself, as with multiprocessing.Process or a pool; start the ranks "
+            "with torch.multiprocessing.spawn, called in the script's own process, or with "
+            "`fakehccl run -n N`. For dcp.async_save, use AsyncCheckpointerType.THREAD"
+        )
