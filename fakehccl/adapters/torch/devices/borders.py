@@ -219,13 +219,6 @@ def _moving_packed(method: str) -> AbstractContextManager[None]:
     return standing_in(name, choose)
 
 
-def _packed_to_cuda(
-    packed: Any, device: object = None, non_blocking: bool = False, **kwargs: Any
-) -> Any:
-    """`PackedSequence.cuda`, which would take a device that it is given for the CPU."""
-    return packed.to("cuda" if device is None else device, **kwargs)
-
-
 def _is_served(device: object) -> bool:
     return (named := parse(device)) is not None and pretence.has(named[0] or "")
 
@@ -330,7 +323,7 @@ def translating_devices() -> Iterator[None]:
             _compared_devices,
         ),
         *map(_moving_packed, ("cpu", "to")),
-        Name("torch.nn.utils.rnn", "PackedSequence.cuda").replaced(_packed_to_cuda),
+        Name("torch.nn.utils.rnn", "PackedSequence.cuda").replaced(moves.to_kind("cuda")),
         _asking_of_the_cpu("is_autocast_enabled", "is_autocast_enabled"),
         _asking_of_the_cpu("get_autocast_dtype", "get_autocast_dtype"),
         _asking_of_the_cpu("get_autocast_gpu_dtype", "get_autocast_dtype"),

@@ -47,14 +47,13 @@ _ON_ONE_DEVICE = """
     margin_ranking_loss triplet_margin_loss poisson_nll_loss
     isclose allclose lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell
 """
-# These refuse even a CPU tensor with no dims or no elements.
-_STRICT = {"equal", "tensordot"}
-_RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
+# Only integers may stay on the CPU in these: a packed sequence's batch sizes, or `dims`.
+_TAKE_CPU_INTEGERS = {"lstm", "gru", "rnn_tanh", "rnn_relu", "tensordot"}
 _CHECKED = {
     spelling
     for name in _ON_ONE_DEVICE.split()
     for spelling in (name, f"{name}_", f"__{name}__", f"__i{name}__")
-} | {*_STRICT, *_RECURRENT}
+} | {"equal", *_TAKE_CPU_INTEGERS}
 _FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray)
 
 
@@ -127,11 +126,9 @@ def _place_among(func: Any, args: Args, kwargs: Kwargs) -> Place:
 
 
 def _may_stay_on_host(operator: str, tensor: Tensor) -> bool:
-    if operator in _RECURRENT:
-        return tensor.dtype == torch.int64  # the batch sizes of a packed sequence
-    if operator == "tensordot":
-        return tensor.dtype == torch.int64  # its `dims`: a device multiplies no integers
-    return operator not in _STRICT and (tensor.dim() == 0 or tensor.numel() == 0)
+    if operator in _TAKE_CPU_INTEGERS:
+        return tensor.dtype == torch.int64
+    return operator != "equal" and (tensor.dim() == 0 or tensor.numel() == 0)
 
 
 def _call_on_cpu(func: Any, args: Args, kwargs: Kwargs) -> Any:
